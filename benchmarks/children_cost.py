@@ -46,7 +46,7 @@ def main():
         simulator.activate("a100-40gb")
     import torch
 
-    from pytest_gpumem.measure.children.family import Family
+    from pytest_gpumem.measure.children.tracker import ChildTracker
     from pytest_gpumem.measure.measurement import Needs
     from pytest_gpumem.measure.meter import Meter
 
@@ -58,10 +58,10 @@ def main():
 
     torch.empty(1, device="cuda")
     plain = simulator.without_simulation(os.environ)
-    closed = Family()
+    closed = ChildTracker()
     closed.close()
-    family = Family()
-    alone, tracking = Meter(closed), Meter(family)
+    tracker = ChildTracker()
+    alone, tracking = Meter(closed), Meter(tracker)
     tracked = simulator.without_simulation(os.environ)
     print("simulated GPU" if simulator.active() else torch.cuda.get_device_name())
 
@@ -90,7 +90,7 @@ def main():
         ms = best(time.perf_counter, 10, **variants)
     print(f"test beside an idle server, wall: {ms['idle']:.1f} ms")
     print(f"test that uses a server, wall: {ms['used']:.1f} ms")
-    family.close()
+    tracker.close()
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpumem import simulator
+from pytest_gpumem.data.sizes import GiB, MiB
 from pytest_gpumem.simulator.values import events
-from pytest_gpumem.sizes import GiB, MiB
 
 PARTS = ("exact", "models", "both-ways")
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from pytest_gpumem.sizes import GiB, KiB
+from pytest_gpumem.data.sizes import GiB, KiB
 
 
 @dataclass(frozen=True)

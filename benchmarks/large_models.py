@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpumem.sizes import GiB, format_size
+from pytest_gpumem.data.sizes import GiB, format_size
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 16
 

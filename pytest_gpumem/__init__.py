@@ -10,13 +10,13 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pytest_gpumem.errors import CheckFailed
-    from pytest_gpumem.estimate import Estimate
-    from pytest_gpumem.fixture import GpuMem
+    from pytest_gpumem.api.fixture import GpuMem
+    from pytest_gpumem.api.sweep import Point, Sweep
+    from pytest_gpumem.data.errors import CheckFailed
+    from pytest_gpumem.data.estimate import Estimate
+    from pytest_gpumem.hooks.runner import current
     from pytest_gpumem.measure.measurement import Figures, Measurement
     from pytest_gpumem.report.frame import load_results
-    from pytest_gpumem.runner import current
-    from pytest_gpumem.sweep import Point, Sweep
 
 __all__ = [
     "CheckFailed",
@@ -31,14 +31,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CheckFailed": "errors",
-    "Estimate": "estimate",
+    "CheckFailed": "data.errors",
+    "Estimate": "data.estimate",
     "Figures": "measure.measurement",
-    "GpuMem": "fixture",
+    "GpuMem": "api.fixture",
     "Measurement": "measure.measurement",
-    "Point": "sweep",
-    "Sweep": "sweep",
-    "current": "runner",
+    "Point": "api.sweep",
+    "Sweep": "api.sweep",
+    "current": "hooks.runner",
     "load_results": "report.frame",
 }
 

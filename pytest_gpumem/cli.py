@@ -14,7 +14,9 @@ from typing import TypeVar, get_args
 
 from pytest_gpumem import baselines
 from pytest_gpumem.baselines.layout import module_of
-from pytest_gpumem.jsonfile import DamagedFile
+from pytest_gpumem.data.jsonfile import DamagedFile
+from pytest_gpumem.data.results import Result, Results
+from pytest_gpumem.data.sizes import Allowance, parse_size
 from pytest_gpumem.report import (
     Kind,
     ReportError,
@@ -27,8 +29,6 @@ from pytest_gpumem.report import (
 from pytest_gpumem.report.comparison import compare
 from pytest_gpumem.report.files import read_results
 from pytest_gpumem.report.markup import one_line
-from pytest_gpumem.results import Result, Results
-from pytest_gpumem.sizes import Allowance, parse_size
 
 _T = TypeVar("_T")
 
@@ -246,7 +246,7 @@ def _accept(options: argparse.Namespace) -> int:
 def _projects_baselines(tests: list[Result]) -> Path:
     import pytest
 
-    from pytest_gpumem.project import baselines_folder, find_project
+    from pytest_gpumem.config.project import baselines_folder, find_project
 
     try:
         project = find_project(Path.cwd())

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpumem import marker, options
-from pytest_gpumem.options import settings_key
+from pytest_gpumem.config import marker, options
+from pytest_gpumem.config.options import settings_key
 
 if TYPE_CHECKING:
-    from pytest_gpumem.fixture import GpuMem
-    from pytest_gpumem.wiring import Wiring
+    from pytest_gpumem.api.fixture import GpuMem
+    from pytest_gpumem.hooks.wiring import Wiring
 
 _wiring_key: pytest.StashKey[Wiring] = pytest.StashKey()
 
@@ -60,7 +60,7 @@ def _precede_torch(config: pytest.Config, parsed: object) -> None:
     """The simulator, and a worker's choice of cards, must be in place before torch is imported."""
     spec, value_limit = options.read_simulation(config, parsed)
     if spec is not None or options.WORKER_VARIABLE in os.environ:
-        from pytest_gpumem.wiring import prepare_process
+        from pytest_gpumem.hooks.wiring import prepare_process
 
         prepare_process(config, spec, value_limit)
 
@@ -82,7 +82,7 @@ def _has_work_whatever_is_collected(config: pytest.Config) -> bool:
 
 def _wiring(config: pytest.Config) -> Wiring:
     if _wiring_key not in config.stash:
-        from pytest_gpumem.wiring import Wiring
+        from pytest_gpumem.hooks.wiring import Wiring
 
         config.stash[_wiring_key] = Wiring(config)
         config.pluginmanager.register(config.stash[_wiring_key], "gpumem-wiring")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from pytest_gpumem.results import Result, Section, Site
+from pytest_gpumem.data.results import Result, SectionData, Site
 
 GATED_FIGURES: Final = ("peak", "residual")
 GROUPS: Final = {"phase": "phases", "fixture": "fixtures"}
@@ -94,7 +94,7 @@ def entry_of(result: Result) -> Entry | None:
     return {**entry, "environment": result["environment"]} if entry else None
 
 
-def _record_of(section: Section, count: int) -> Record | None:
+def _record_of(section: SectionData, count: int) -> Record | None:
     if not section["in_baselines"]:
         return None
     record: Record = {}

@@ -15,7 +15,7 @@ _MAX_NAME_LENGTH = 120
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+/-]|(?<=[-/])-|-(?=[-/])|^\.|\.\Z")
 
 
-class Shelf(NamedTuple):
+class BaselineFile(NamedTuple):
     """Everything that picks a file."""
 
     model: str | None
@@ -24,7 +24,7 @@ class Shelf(NamedTuple):
     gpu: str
 
     @classmethod
-    def of(cls, nodeid: str, model: str | None, quant: str | None, gpu: str) -> Shelf:
+    def of(cls, nodeid: str, model: str | None, quant: str | None, gpu: str) -> BaselineFile:
         return cls(model, None if model else module_of(nodeid), quant or "none", gpu)
 
     @property

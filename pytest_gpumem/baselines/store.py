@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
 
-from pytest_gpumem import jsonfile
 from pytest_gpumem.baselines.entries import Entry, validate_tests
-from pytest_gpumem.baselines.layout import Shelf
+from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.data import jsonfile
 
 FORMAT: Final = 1
 
@@ -29,7 +29,7 @@ class Store:
         """`copies` stands in for the folder's files on a machine that cannot see them."""
         self.folder = folder
         self._copies = copies
-        self._documents: dict[Shelf, Document | str] = {}
+        self._documents: dict[BaselineFile, Document | str] = {}
 
     def copies(self) -> dict[str, bytes]:
         return {path: (self.folder / path).read_bytes() for path in self.paths()}
@@ -46,19 +46,19 @@ class Store:
                 found.update((self.read(path) or {}).get("tests", ()))
         return found
 
-    def entries(self, shelf: Shelf, nodeid: str) -> dict[str, Entry]:
+    def entries(self, file: BaselineFile, nodeid: str) -> dict[str, Entry]:
         """The test's entries, by how many cards it used."""
-        found: dict[str, Entry] = self.document(shelf)["tests"].get(nodeid, {})
+        found: dict[str, Entry] = self.document(file)["tests"].get(nodeid, {})
         return found
 
-    def document(self, shelf: Shelf) -> Document:
+    def document(self, file: BaselineFile) -> Document:
         """The file's content, or that of an empty one if there is no such file."""
-        if shelf not in self._documents:
+        if file not in self._documents:
             try:
-                self._documents[shelf] = self._load(shelf)
+                self._documents[file] = self._load(file)
             except BaselineError as error:
-                self._documents[shelf] = str(error)
-        document = self._documents[shelf]
+                self._documents[file] = str(error)
+        document = self._documents[file]
         if isinstance(document, str):
             raise BaselineError(document)
         return document
@@ -109,14 +109,14 @@ class Store:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
-    def _load(self, shelf: Shelf) -> Document:
-        heading = {key: value for key, value in shelf._asdict().items() if value is not None}
-        document = self.read(shelf.path) or {"format": FORMAT, **heading, "tests": {}}
+    def _load(self, file: BaselineFile) -> Document:
+        heading = {key: value for key, value in file._asdict().items() if value is not None}
+        document = self.read(file.path) or {"format": FORMAT, **heading, "tests": {}}
         # Guards against a copied file, and against names that a file system takes for one.
         for key, expected in heading.items():
             if document.get(key, expected) != expected:
                 raise BaselineError(
-                    f'{self.folder / shelf.path}: "{key}" is {document[key]!r}, '
+                    f'{self.folder / file.path}: "{key}" is {document[key]!r}, '
                     f"but this is the place for {expected!r}; move or delete the file"
                 )
         return document

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, count_key, entry_of, figures_of, records
-from pytest_gpumem.baselines.layout import Shelf, module_of
+from pytest_gpumem.baselines.layout import BaselineFile, module_of
 from pytest_gpumem.baselines.store import BaselineError, Store
-from pytest_gpumem.results import Result
+from pytest_gpumem.data.results import Result
 
 
 @dataclass
@@ -69,10 +69,10 @@ class _Key(NamedTuple):
 def update(results: Iterable[Result], folder: Path) -> Changes:
     """Record what can be recorded. A damaged file or a conflict holds back only its own part."""
     store, changes = Store(folder), Changes()
-    for shelf, entries in _gather(results, changes).items():
+    for file, entries in _gather(results, changes).items():
         try:
             with store.locked():
-                _update_file(store, shelf, entries, changes)
+                _update_file(store, file, entries, changes)
         except BaselineError as error:
             changes.errors.append(str(error))
     return changes
@@ -81,9 +81,9 @@ def update(results: Iterable[Result], folder: Path) -> Changes:
 def accept(results: list[Result], folder: Path) -> Changes:
     """Record saved results, perhaps of several jobs. A conflict or damage changes nothing."""
     store, trial = Store(folder), Changes()
-    for shelf in _gather(results, trial):
+    for file in _gather(results, trial):
         try:
-            store.document(shelf)
+            store.document(file)
         except BaselineError as error:
             trial.errors.append(str(error))
     changes = trial if trial.errors else update(results, folder)
@@ -114,21 +114,23 @@ def _prune_file(store: Store, path: str, is_lost: Callable[[str], bool], changes
         changes.files = sorted({*changes.files, store.folder / path})
 
 
-def _gather(results: Iterable[Result], changes: Changes) -> dict[Shelf, dict[_Key, Entry]]:
-    shelves: defaultdict[Shelf, dict[_Key, Entry]] = defaultdict(dict)
-    conflicts: dict[tuple[Shelf, _Key], str] = {}
+def _gather(results: Iterable[Result], changes: Changes) -> dict[BaselineFile, dict[_Key, Entry]]:
+    files: defaultdict[BaselineFile, dict[_Key, Entry]] = defaultdict(dict)
+    conflicts: dict[tuple[BaselineFile, _Key], str] = {}
     for result in results:
         if not (result["recordable"] and result["gpu"]):
             changes.left_out.append(result["nodeid"])
         elif entry := entry_of(result):
-            shelf = Shelf.of(result["nodeid"], result["model"], result["quant"], result["gpu"])
+            file = BaselineFile.of(
+                result["nodeid"], result["model"], result["quant"], result["gpu"]
+            )
             key = _Key(result["nodeid"], count_key(result["gpus_used"]))
-            if difference := _difference(shelves[shelf].setdefault(key, entry), entry):
-                conflicts[shelf, key] = difference
-    for (shelf, key), difference in conflicts.items():
-        del shelves[shelf][key]
-        changes.errors.append(f"conflicting figures for {key.nodeid} on {shelf.gpu}: {difference}")
-    return shelves
+            if difference := _difference(files[file].setdefault(key, entry), entry):
+                conflicts[file, key] = difference
+    for (file, key), difference in conflicts.items():
+        del files[file][key]
+        changes.errors.append(f"conflicting figures for {key.nodeid} on {file.gpu}: {difference}")
+    return files
 
 
 def _difference(one: Entry, other: Entry) -> str | None:
@@ -145,8 +147,10 @@ def _difference(one: Entry, other: Entry) -> str | None:
     return None
 
 
-def _update_file(store: Store, shelf: Shelf, entries: dict[_Key, Entry], changes: Changes) -> None:
-    document = store.document(shelf)
+def _update_file(
+    store: Store, file: BaselineFile, entries: dict[_Key, Entry], changes: Changes
+) -> None:
+    document = store.document(file)
     added = changed = 0
     for (nodeid, count), entry in entries.items():
         by_count = document["tests"].setdefault(nodeid, {})
@@ -158,8 +162,8 @@ def _update_file(store: Store, shelf: Shelf, entries: dict[_Key, Entry], changes
             continue
         by_count[count] = entry
     if added or changed:
-        store.write(shelf.path, document)
-        changes.files.append(store.folder / shelf.path)
+        store.write(file.path, document)
+        changes.files.append(store.folder / file.path)
     changes.added += added
     changes.changed += changed
     changes.unchanged += len(entries) - added - changed

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from pytest_gpumem.baselines.entries import GATED_FIGURES, Record, recorded_sizes
-from pytest_gpumem.checks.failure import Failure, Findings, Place
+from pytest_gpumem.checks.failure import Failure, Findings, SectionId
 from pytest_gpumem.checks.limits import unchecked
+from pytest_gpumem.data.sizes import Allowance, MiB, format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
-from pytest_gpumem.sizes import Allowance, MiB, format_exact, format_size
 
 _LOOSE_PERCENT = 10
 
@@ -17,7 +17,7 @@ def check_baseline(
     measurement: Measurement,
     record: Record,
     tolerance: Allowance,
-    place: Place,
+    place: SectionId,
     figures: Collection[str] = GATED_FIGURES,
 ) -> Findings:
     """Compare devices by rank, the busiest with the busiest: which card did what may change."""
@@ -37,7 +37,7 @@ def check_baseline(
                 message = _regression(figure, device, place, value, recorded, allowed)
                 findings.failures.append(Failure("baseline", place, message, figure, device))
             elif recorded - value > max(allowed, MiB, recorded * _LOOSE_PERCENT // 100):
-                if measurement.refusals and figure == "peak":
+                if measurement.failed_allocations and figure == "peak":
                     message = (
                         f"peak on cuda:{device} in {place} fell to {format_size(value)} from "
                         f"{format_size(recorded)}, but an allocation ran out of memory and the "
@@ -52,7 +52,7 @@ def check_baseline(
     return findings
 
 
-def check_some_use(measurement: Measurement, record: Record, place: Place) -> list[Failure]:
+def check_some_use(measurement: Measurement, record: Record, place: SectionId) -> list[Failure]:
     """A model that fell back to the CPU is under every limit, so a strict run asks for some use."""
     recorded = recorded_sizes(record, "peak")[0]
     if measurement.peak != 0 or recorded == 0:
@@ -66,7 +66,7 @@ def check_some_use(measurement: Measurement, record: Record, place: Place) -> li
 
 
 def _regression(
-    figure: str, device: int, place: Place, value: int, recorded: int, allowed: int
+    figure: str, device: int, place: SectionId, value: int, recorded: int, allowed: int
 ) -> str:
     share = f" ({(value - recorded) / recorded:+.1%})" if recorded else ""
     return (

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from pytest_gpumem.checks.failure import Failure, Findings, Place
+from pytest_gpumem.checks.failure import Failure, Findings, SectionId
 from pytest_gpumem.checks.keywords import Checks
 from pytest_gpumem.checks.limits import unchecked
-from pytest_gpumem.estimate import Estimate
+from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
-from pytest_gpumem.sizes import format_exact, format_size
 
 
 def check_estimate(
     measurement: Measurement,
     estimate: Estimate | None,
     checks: Checks,
-    place: Place,
+    place: SectionId,
     non_torch_allowance: int,
 ) -> Findings:
     findings = Findings()
@@ -56,7 +56,9 @@ def check_estimate(
     return findings
 
 
-def check_floor(needed: int, estimate: Estimate | None, checks: Checks, place: Place) -> Findings:
+def check_floor(
+    needed: int, estimate: Estimate | None, checks: Checks, place: SectionId
+) -> Findings:
     """Judge a call that ran out of memory, of which only the least that it `needed` is known."""
     findings = Findings()
     bounds = {}
@@ -78,7 +80,7 @@ def check_floor(needed: int, estimate: Estimate | None, checks: Checks, place: P
 
 
 def _undershoot(
-    figure: str, device: int, place: Place, actual: int, expected: int, allowed: int
+    figure: str, device: int, place: SectionId, actual: int, expected: int, allowed: int
 ) -> str:
     times = f" ({actual / expected:.2f} times the estimate)" if expected else ""
     return (
@@ -90,7 +92,7 @@ def _undershoot(
 
 
 def _overshoot(
-    figure: str, device: int, place: Place, actual: int, expected: int, allowed: int
+    figure: str, device: int, place: SectionId, actual: int, expected: int, allowed: int
 ) -> str:
     return (
         f"{_use(figure, device, place, actual)}: the estimate of {format_exact(expected)} "
@@ -99,6 +101,6 @@ def _overshoot(
     )
 
 
-def _use(figure: str, device: int, place: Place, actual: int) -> str:
+def _use(figure: str, device: int, place: SectionId, actual: int) -> str:
     aside = ", cuBLAS workspaces aside" if figure == "peak" else ""
     return f"{figure} on cuda:{device} in {place} is {format_exact(actual)}{aside}"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from pytest_gpumem.results import FailureData
+from pytest_gpumem.data.results import FailureData
 
 _F = TypeVar("_F", bound="Findings")
 
 
-class Place(NamedTuple):
+class SectionId(NamedTuple):
     """The stretch that a check looked at."""
 
     kind: str = "test"  # or "phase", or "fixture"
@@ -25,7 +25,7 @@ class Failure:
     """Two failures are equal when they are the same breach, whatever its size by then."""
 
     check: str
-    place: Place
+    place: SectionId
     message: str = field(compare=False)
     figure: str | None = None
     device: int | None = None

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_gpumem.estimate import Estimate
-from pytest_gpumem.results import FIGURES
-from pytest_gpumem.sizes import DEFAULT_TOLERANCE, Allowance, Size, parse_size
+from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.data.results import FIGURES
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, Size, parse_size
 
 EstimateSource = Size | Estimate | Callable[..., Size | Estimate]
 Parser = Callable[[Any], Any]

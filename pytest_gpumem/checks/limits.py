@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from pytest_gpumem.checks.failure import Failure, Findings, Place
+from pytest_gpumem.checks.failure import Failure, Findings, SectionId
 from pytest_gpumem.checks.keywords import Checks
+from pytest_gpumem.data.results import FIGURES
+from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
-from pytest_gpumem.results import FIGURES
-from pytest_gpumem.sizes import format_exact, format_size
 
 _ADVICE = {
     "peak": "Hold less at once",
@@ -20,7 +20,7 @@ _ADVICE = {
 
 
 def check_limits(
-    measurement: Measurement, checks: Checks, place: Place, figures: Collection[str] = FIGURES
+    measurement: Measurement, checks: Checks, place: SectionId, figures: Collection[str] = FIGURES
 ) -> Findings:
     findings = Findings()
     for figure, limit in checks.limits.items():
@@ -47,7 +47,7 @@ def check_limits(
     return findings
 
 
-def check_refusals(checks: Checks, has_estimate: bool, place: Place) -> Findings:
+def check_failed_allocations(checks: Checks, has_estimate: bool, place: SectionId) -> Findings:
     """Code that catches running out of memory is under a limit only for want of a larger card."""
     why = "an allocation ran out of memory, and peak leaves it out"
     if checks.max_peak is None and not has_estimate:
@@ -57,7 +57,7 @@ def check_refusals(checks: Checks, has_estimate: bool, place: Place) -> Findings
 
 
 def check_imbalance(
-    measurement: Measurement, limit: float, gpus: int | None, place: Place
+    measurement: Measurement, limit: float, gpus: int | None, place: SectionId
 ) -> Findings:
     peaks = measurement.by_device("peak")
     if peaks is None:
@@ -83,7 +83,7 @@ def check_imbalance(
     return Findings([Failure("max_imbalance", place, message, "peak", busiest)], checked=True)
 
 
-def unchecked(check: str, measurement: Measurement, figure: str, place: Place) -> str:
+def unchecked(check: str, measurement: Measurement, figure: str, place: SectionId) -> str:
     reason = measurement.unknown.get("peak") or measurement.unknown.get(figure)
     because = f" ({reason})" if reason else ""
     return f"{check} was not checked in {place}: {figure} is not measured{because}"

@@ -34,8 +34,8 @@ class Reading(NamedTuple):
     reserved_peak: int = 0
     frees_pending: bool = False
     events: int = 0
-    """How many allocations, refusals and frees there have been."""
-    refusals: int = 0
+    """How many allocations, failed_allocations and frees there have been."""
+    failed_allocations: int = 0
     """How many allocations have run out of memory."""
 
     def covering(self, earlier: Reading | None) -> Reading:
@@ -162,15 +162,15 @@ class Allocator:
         requested, reserved = stats["requested_bytes"]["all"], stats["reserved_bytes"]["all"]
         active, allocated = stats["active_bytes"]["all"], stats["allocated_bytes"]["all"]
         count, hidden = stats["allocation"]["all"], self._hidden_from_us.get(device, UNUSED)
-        refusals = stats["num_ooms"] + stats.get("num_oom_rejections", 0)
+        failed_allocations = stats["num_ooms"] + stats.get("num_oom_rejections", 0)
         return Reading(
             requested["current"],
             requested["peak"],
             reserved["current"],
             reserved["peak"],
             frees_pending=active["current"] > allocated["current"],
-            events=hidden.events + count["allocated"] + count["freed"] + refusals,
-            refusals=hidden.refusals + refusals,
+            events=hidden.events + count["allocated"] + count["freed"] + failed_allocations,
+            failed_allocations=hidden.failed_allocations + failed_allocations,
         )
 
     def _tell_readers(self, device: int, reading: Reading) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pytest_gpumem.results import TraceData
+from pytest_gpumem.data.results import TraceData
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The costly extras that a span's checks call for."""
+    """The costly extras that a section's checks call for."""
 
     empty_cache: bool = False
     peak_without_workspaces: bool = False
@@ -54,7 +54,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class ProcessFigures:
-    """One process's share, on each device that it touched."""
+    """One process's contribution, on each device that it touched."""
 
     pid: int
     command: str
@@ -79,7 +79,7 @@ class Measurement:
     trace: TraceData | None = field(default=None, repr=False)
     timeline: dict[int, list[list[float]]] = field(default_factory=dict, repr=False)
     """Per device, rows of start, end, highest level and level at the end."""
-    refusals: int = field(default=0, repr=False)
+    failed_allocations: int = field(default=0, repr=False)
     """Allocations that ran out of memory, in any process, and that `peak` therefore lacks."""
     pending: bool = field(default=False, repr=False)
     """Its block has not ended yet."""

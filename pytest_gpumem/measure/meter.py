@@ -1,4 +1,4 @@
-"""Opens and closes spans, and charges them for what this process and its children do."""
+"""Opens and closes sections, and charges them for what this process and its children do."""
 
 from __future__ import annotations
 
@@ -11,62 +11,65 @@ import weakref
 from pathlib import Path
 
 from pytest_gpumem.measure import cards
-from pytest_gpumem.measure.children.family import Family
-from pytest_gpumem.measure.children.shares import Share
+from pytest_gpumem.measure.children.totals import Contribution
+from pytest_gpumem.measure.children.tracker import ChildTracker
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.nvml import Card
 from pytest_gpumem.measure.probe import Probe
+from pytest_gpumem.measure.section import OpenSection
 from pytest_gpumem.measure.settling import Levels, collections
-from pytest_gpumem.measure.span import Span
 
 _meters: weakref.WeakSet[Meter] = weakref.WeakSet()
 
 
 class Meter:
-    """Measures any number of nested or overlapping spans. It needs a card and working counters."""
+    """Measures any number of nested or overlapping sections. It needs a card and working counters."""
 
     def __init__(
-        self, family: Family, context_bytes: int | None = None, trace_root: Path | None = None
+        self,
+        tracker: ChildTracker,
+        context_bytes: int | None = None,
+        trace_root: Path | None = None,
     ) -> None:
         """`context_bytes` is a context's cost, if known; `trace_root` turns tracing on."""
         self._probe = Probe(context_bytes)
-        self._family = family
+        self._tracker = tracker
         self._context_bytes = context_bytes
         self._trace_root = trace_root
         self._lock = threading.RLock()
-        self._active: list[Span] = []
+        self._active: list[OpenSection] = []
         self._cards_at_start: list[Card] = []
         self._last_time = time.perf_counter()
         self._gc_thresholds: tuple[int, ...] | None = None
-        family.attach(context_bytes)
+        tracker.attach(context_bytes)
         _meters.add(self)
 
-    def open(self, name: str, needs: Needs, *, exclusive: bool = False) -> Span:
-        """Start a span. An exclusive one pauses all others, so that they are not charged for it."""
+    def open(self, name: str, needs: Needs, *, exclusive: bool = False) -> OpenSection:
+        """Start a section. An exclusive one pauses all others, so that they are not charged for it."""
         with self._lock:
             if not self._active:
                 self._start_afresh()
             self._cut(self._probe.clean, empty_cache=needs.empty_cache)
-            span = Span(Measurement(name, started=self._last_time), needs)
+            section = OpenSection(Measurement(name, started=self._last_time), needs)
             if self._trace_root:
-                span.start_tracing(self._trace_root)
+                section.start_tracing(self._trace_root)
             if exclusive:
-                span.paused, self._active = self._active, []
-            self._active.append(span)
+                section.paused, self._active = self._active, []
+            self._active.append(section)
             self._prepare()
-            return span
+            return section
 
-    def peek(self, span: Span) -> Measurement:
+    def peek(self, section: OpenSection) -> Measurement:
         """The figures so far. No garbage is collected, so `residual` means nothing yet."""
         with self._lock:
             self._cut(collect=False)
-            return span.fill_in(self._last_time)
+            return section.fill_in(self._last_time)
 
-    def levels(self, span: Span) -> dict[tuple[str, int], int]:
-        """Settle, and return what `span` holds by figure ("residual", "non_torch") and device."""
+    def levels(self, section: OpenSection) -> dict[tuple[str, int], int]:
+        """Settle, and return what `section` holds by figure ("residual", "non_torch") and device."""
         with self._lock:
             self._cut(self._probe.clean)
-            tallies = span.tallies.items()
+            tallies = section.tallies.items()
             return {("residual", device): tally.level for device, tally in tallies} | {
                 ("non_torch", device): tally.non_torch_level
                 for device, tally in tallies
@@ -76,33 +79,33 @@ class Meter:
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]
 
-    def close(self, span: Span) -> Measurement:
+    def close(self, section: OpenSection) -> Measurement:
         with self._lock:
-            unmoved = {d: level - span.own_level(d) for d, level in self._probe.levels().items()}
+            unmoved = {d: level - section.own_level(d) for d, level in self._probe.levels().items()}
             try:
                 self._cut(
                     None if self._probe.clean is None else {d: n for d, n in unmoved.items() if n},
-                    empty_cache=any(other.needs.empty_cache for other in span.paused),
+                    empty_cache=any(other.needs.empty_cache for other in section.paused),
                 )
             finally:
-                self.abandon(span)
-            return span.fill_in(self._last_time)
+                self.abandon(section)
+            return section.fill_in(self._last_time)
 
-    def abandon(self, span: Span) -> None:
-        """Stop a span without reading it."""
+    def abandon(self, section: OpenSection) -> None:
+        """Stop a section without reading it."""
         with self._lock:
-            for spans in (self._active, *(other.paused for other in self._active)):
-                if span in spans:
-                    spans.remove(span)
-            self._active += span.paused
-            span.paused = []
+            for sections in (self._active, *(other.paused for other in self._active)):
+                if section in sections:
+                    sections.remove(section)
+            self._active += section.paused
+            section.paused = []
             self._prepare()
 
-    def expect_refusals(self, count: int) -> None:
-        """Tell the active spans that running out of memory so often was a result, and no loss."""
+    def expect_failed_allocations(self, count: int) -> None:
+        """Tell the active sections that running out of memory so often was a result, and no loss."""
         with self._lock:
-            for span in self._active:
-                span.expected_refusals += count
+            for section in self._active:
+                section.expected_failures += count
 
     def suspect_garbage(self) -> None:
         """Collect at the next boundary: a cycle may have been dropped, which moves no level."""
@@ -110,9 +113,9 @@ class Meter:
 
     def _start_afresh(self) -> None:
         self._cards_at_start = cards.visible()
-        if self._family.forked:  # the tests themselves run in a fork, as under pytest-forked
-            self._family = Family()
-            self._family.attach(self._context_bytes)
+        if self._tracker.forked:  # the tests themselves run in a fork, as under pytest-forked
+            self._tracker = ChildTracker()
+            self._tracker.attach(self._context_bytes)
 
     def _cards(self) -> list[Card]:
         """A test may set CUDA_VISIBLE_DEVICES for a child's sake, and that renumbers nothing."""
@@ -121,7 +124,7 @@ class Meter:
         return cards.visible()
 
     def _prepare(self) -> None:
-        """Switch on what the active spans need, and off what they do not."""
+        """Switch on what the active sections need, and off what they do not."""
         # Automatic collections fire at counts that earlier tests have moved. A threshold of zero
         # stops them, and unlike gc.disable() outlasts a library's gc.enable().
         if self._active and self._gc_thresholds is None:
@@ -130,9 +133,9 @@ class Meter:
             gc.set_threshold(0)
         elif not self._active:
             self._resume_collections()
-        needs = Needs.of_all(span.needs for span in self._active)
+        needs = Needs.of_all(section.needs for section in self._active)
         self._probe.prepare(needs)
-        self._family.prepare(needs, measuring=bool(self._active))
+        self._tracker.prepare(needs, measuring=bool(self._active))
 
     def _resume_collections(self) -> None:
         if self._gc_thresholds is not None:
@@ -142,17 +145,19 @@ class Meter:
     def _cut(
         self, clean: Levels | None = None, *, collect: bool = True, empty_cache: bool = False
     ) -> None:
-        """Charge the active spans for the time since the last cut, and settle."""
+        """Charge the active sections for the time since the last cut, and settle."""
         cut = self._probe.cut(clean, collect=collect, empty_cache=empty_cache)
-        shares = self._family.cut(self._devices_by_uuid, collect, empty_cache)
+        contributions = self._tracker.cut(self._devices_by_uuid, collect, empty_cache)
         began, self._last_time = self._last_time, time.perf_counter()
-        for span in self._active:
-            span.add(cut, shares, began, self._last_time)
-        if gone := [Share(s.process, ended=s.ended) for s in shares if s.ended != math.inf]:
-            waiting = [paused for span in self._active for paused in span.paused]
-            for span in waiting:
-                span.release(gone)
-                waiting += span.paused
+        for section in self._active:
+            section.add(cut, contributions, began, self._last_time)
+        if gone := [
+            Contribution(s.process, ended=s.ended) for s in contributions if s.ended != math.inf
+        ]:
+            waiting = [paused for section in self._active for paused in section.paused]
+            for section in waiting:
+                section.release(gone)
+                waiting += section.paused
 
     def _devices_by_uuid(self) -> dict[str, int]:
         return {card.uuid: device for device, card in enumerate(self._cards())}

@@ -12,7 +12,7 @@ from pytest_gpumem.measure import allocator, cards, nvml
 from pytest_gpumem.measure.nvml import Card
 
 CONTEXT_UNKNOWN = (
-    "non_torch cannot be told from the CUDA context that was opened here; "
+    "non_torch cannot be from_controller from the CUDA context that was opened here; "
     "open the context first, in a session fixture"
 )
 PROCESS_HIDDEN = "NVML cannot see this process, as is usual in a container"

@@ -24,7 +24,7 @@ class Cut:
     logs: list[history.Log] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     workspace_notes: list[str] = field(default_factory=list)
-    """Of interest only to a span that leaves the workspaces out."""
+    """Of interest only to a section that leaves the workspaces out."""
     unknown: dict[str, str] = field(default_factory=dict)
 
 
@@ -173,7 +173,7 @@ class Probe:
                 reserved_change=after.reserved - before.reserved,
                 non_torch_change=self.non_torch.change(device, card, after.reserved),
                 in_use=after.requested_peak > 0,
-                refusals=max(after.refusals - before.refusals, 0),
+                failed_allocations=max(after.failed_allocations - before.failed_allocations, 0),
             )
             if step.non_torch_change is None:
                 cut.unknown["non_torch"] = self.non_torch.why_unknown
@@ -194,7 +194,7 @@ class Probe:
         if not log.gap:
             step.dip = min(_path(events))
         if self._tracing:
-            step.stretches = outline(events)
+            step.outline = outline(events)
 
 
 def _path(events: Iterable[history.Event]) -> Iterator[int]:

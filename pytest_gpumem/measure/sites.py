@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpumem.data.results import Site
 from pytest_gpumem.measure.autograd import BackwardPass, Frame
 from pytest_gpumem.measure.history import Event
-from pytest_gpumem.results import Site
 
 MAX_SITES = 10
 

@@ -23,10 +23,10 @@ class Step:
     """Counts only where it is above the change."""
     non_torch_change: int | None = 0
     in_use: bool = False
-    refusals: int = 0
+    failed_allocations: int = 0
     """Allocations that ran out of memory."""
-    stretches: tuple[tuple[int, int], ...] = ()
-    """With a trace: the highest and last level in each of some equal stretches of time."""
+    outline: tuple[tuple[int, int], ...] = ()
+    """With a trace: the highest and last level in each of some equal outline of time."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Tally:
     non_torch_level: int = 0
     non_torch: int | None = 0
     in_use: bool = False
-    refusals: int = 0
+    failed_allocations: int = 0
 
     def add(self, step: Step) -> None:
         self.peak = max(self.peak, self.level + step.rise)
@@ -64,7 +64,7 @@ class Tally:
             self.non_torch = max(self.non_torch, highest)
             self.non_torch_level += step.non_torch_change
         self.in_use |= step.in_use
-        self.refusals += step.refusals
+        self.failed_allocations += step.failed_allocations
 
     def as_step(self) -> Step:
         """The one step that has the effect of all those added."""
@@ -78,7 +78,7 @@ class Tally:
             non_torch_rise=self.non_torch or 0,
             non_torch_change=None if self.non_torch is None else self.non_torch_level,
             in_use=self.in_use,
-            refusals=self.refusals,
+            failed_allocations=self.failed_allocations,
         )
 
     def figures(self, unknown: dict[str, str]) -> Figures:

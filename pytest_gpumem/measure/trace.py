@@ -10,19 +10,19 @@ from pathlib import Path
 
 import torch
 
+from pytest_gpumem.data.results import TraceData
 from pytest_gpumem.measure import history
 from pytest_gpumem.measure.autograd import BackwardPass
 from pytest_gpumem.measure.history import Event, Log
 from pytest_gpumem.measure.sites import largest_sites
-from pytest_gpumem.results import TraceData
 
-_STRETCHES = 50
+_OUTLINE_POINTS = 50
 
 Blocks = dict[int, Event]  # the allocation of each live block, by address
 
 
-class Ledger:
-    """The blocks that one span allocated: those still live, and those live at its peak."""
+class Trace:
+    """The blocks that one section allocated: those still live, and those live at its peak."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -101,15 +101,15 @@ class Ledger:
 
 
 def outline(events: list[Event]) -> tuple[tuple[int, int], ...]:
-    """The highest and last level in each of some equal stretches of the time that `events` took."""
+    """The highest and last level in each of some equal outline of the time that `events` took."""
     if len(events) < 2:
         return ()
     first = events[0]["time_us"]
     duration = max(events[-1]["time_us"] - first, 0) + 1
-    stretches, level = [(0, 0)], 0
+    outline, level = [(0, 0)], 0
     for event in events:
-        reached = min((event["time_us"] - first) * _STRETCHES // duration + 1, _STRETCHES)
-        stretches += [(level, level)] * (reached - len(stretches))
+        reached = min((event["time_us"] - first) * _OUTLINE_POINTS // duration + 1, _OUTLINE_POINTS)
+        outline += [(level, level)] * (reached - len(outline))
         level += history.level_change(event)
-        stretches[-1] = max(stretches[-1][0], level), level
-    return tuple(stretches)
+        outline[-1] = max(outline[-1][0], level), level
+    return tuple(outline)

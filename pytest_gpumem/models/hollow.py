@@ -8,9 +8,9 @@ import struct
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_gpumem.data.sizes import GiB, Size, parse_size
 from pytest_gpumem.models.configs import ModelSpec, load_config, meta_model
 from pytest_gpumem.models.quants import DtypeSpec, plain_precision
-from pytest_gpumem.sizes import GiB, Size, parse_size
 
 if TYPE_CHECKING:
     import torch

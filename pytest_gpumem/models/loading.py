@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from pytest_gpumem.models.quants import (
     plain_precision,
     resolve_precision,
 )
+from pytest_gpumem.startup import patches
 
 if TYPE_CHECKING:
     import torch
@@ -112,13 +112,8 @@ def _require_gpu(device_map: Any) -> None:
 @contextlib.contextmanager
 def _repeatable_loading() -> Iterator[None]:
     """Load on one thread: with several, chance decides how many weights are in flight."""
-    name = "HF_DEACTIVATE_ASYNC_LOAD"
-    before = os.environ.get(name)
-    os.environ[name] = "1"
+    patches.REPEATABLE_LOADING.set_variable("HF_DEACTIVATE_ASYNC_LOAD", "1")
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+        patches.REPEATABLE_LOADING.undo()

@@ -11,21 +11,21 @@ from typing import Any
 import pytest
 
 from pytest_gpumem.baselines import Store
-from pytest_gpumem.controller import Controller
-from pytest_gpumem.options import Settings, settings_key
+from pytest_gpumem.config.options import Settings, settings_key
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.hooks.controller import Controller
 from pytest_gpumem.parallel import broker, cuda, recovery, workers
 from pytest_gpumem.parallel.isolation import Isolation
 from pytest_gpumem.parallel.job import job_key
 from pytest_gpumem.parallel.sticky import StickyErrors
 from pytest_gpumem.parallel.workers import start as start_worker
-from pytest_gpumem.spec import spec_of
 
 __all__ = [
+    "from_controller",
     "is_isolated_process",
     "register_for_controller",
     "register_for_tests",
     "start_worker",
-    "told",
     "with_controllers_flags",
 ]
 
@@ -34,16 +34,16 @@ def is_isolated_process(config: pytest.Config) -> bool:
     return job_key in config.stash
 
 
-def told(config: pytest.Config) -> dict[str, Any]:
+def from_controller(config: pytest.Config) -> dict[str, Any]:
     """What xdist's controller sent to this process, or to the one that isolated it."""
     if is_isolated_process(config):
-        return config.stash[job_key].told
+        return config.stash[job_key].from_controller
     return getattr(config, "workerinput", {})
 
 
 def with_controllers_flags(settings: Settings, config: pytest.Config) -> Settings:
     """A remote worker sees no PYTEST_ADDOPTS, and must not be less strict for that."""
-    return dataclasses.replace(settings, **told(config).get(workers.FLAGS, {}))
+    return dataclasses.replace(settings, **from_controller(config).get(workers.FLAGS, {}))
 
 
 def register_for_controller(config: pytest.Config, controller: Controller) -> None:

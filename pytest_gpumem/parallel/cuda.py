@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 
 from pytest_gpumem import startup
-from pytest_gpumem.leftovers import drop_last_traceback
+from pytest_gpumem.hooks.leftovers import drop_last_traceback
 
 # CUDA is broken, its allocator is a program's own, or this torch lacks a private call.
 _NO_ANSWER = (RuntimeError, AttributeError)

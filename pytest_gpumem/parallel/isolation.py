@@ -13,12 +13,12 @@ from typing import Any
 
 import pytest
 
-from pytest_gpumem import marker
+from pytest_gpumem.config import marker
+from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.measure.children.hook import without_tracking
 from pytest_gpumem.parallel import cuda, ending, items, unmeasured
 from pytest_gpumem.parallel.ending import Ending
 from pytest_gpumem.parallel.job import JOB, LOG, STREAMS, Job, read_events
-from pytest_gpumem.spec import spec_of
 
 environment_key = pytest.StashKey[dict[str, str]]()
 """Set on a test to isolate it, with these environment variables added."""
@@ -34,9 +34,9 @@ def is_isolated(item: pytest.Item) -> bool:
 
 
 class Isolation:
-    def __init__(self, config: pytest.Config, told: dict[str, Any]) -> None:
+    def __init__(self, config: pytest.Config, from_controller: dict[str, Any]) -> None:
         self._config = config
-        self._told = told
+        self._from_controller = from_controller
         # As they are before any test or fixture has changed them: the new process has its own.
         self._environment = without_tracking(os.environ)
         self._sys_path = list(sys.path)
@@ -109,7 +109,7 @@ class Isolation:
             sys_path=self._sys_path,
             basetemp=str(temporary.mktemp("isolated")) if temporary else None,
             worker=hasattr(config, "workerinput"),
-            told=self._told,
+            from_controller=self._from_controller,
         )
 
     def _give_up_stdin(self) -> None:

@@ -31,7 +31,7 @@ class Job:
     sys_path: list[str]
     basetemp: str | None
     worker: bool
-    told: dict[str, Any]
+    from_controller: dict[str, Any]
     """What an xdist controller told the starting process, by key."""
 
 

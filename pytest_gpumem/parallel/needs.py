@@ -6,10 +6,10 @@ import pytest
 
 from pytest_gpumem.baselines import BaselineError, Store
 from pytest_gpumem.baselines.entries import Record, count_key, recorded_sizes
-from pytest_gpumem.baselines.layout import Shelf
+from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.parallel import items
-from pytest_gpumem.sizes import MiB
-from pytest_gpumem.spec import spec_of
 
 # Baselines hold requested bytes. The allocator rounds them up, and cannot reuse every gap.
 _SLACK_PERCENT = 10
@@ -25,7 +25,9 @@ def recorded_need(
     """
     spec = spec_of(item)
     try:
-        entries = store.entries(Shelf.of(spec.nodeid, spec.model, spec.quant, gpu), spec.nodeid)
+        entries = store.entries(
+            BaselineFile.of(spec.nodeid, spec.model, spec.quant, gpu), spec.nodeid
+        )
     except BaselineError:  # the test itself will say so
         return None
     # It may use fewer cards than it is given.

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from pytest_gpumem import marker
-from pytest_gpumem.controller import Controller
+from pytest_gpumem.config import marker
+from pytest_gpumem.hooks.controller import Controller
 from pytest_gpumem.parallel import unmeasured
 from pytest_gpumem.parallel.sticky import NOT_RUN, RETIRING, Recovery
 from pytest_gpumem.parallel.unmeasured import Identity

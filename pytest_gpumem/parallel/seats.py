@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpumem.startup import patches
+
 if TYPE_CHECKING:
     from pytest_gpumem.measure.nvml import Card
 
@@ -49,10 +51,11 @@ def take_seat(number: int) -> list[SharedCard]:
             )
         if not selection and len({card.name for card in found}) > 1:
             # The indices are NVML's, and CUDA would otherwise put the fastest card first.
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            order = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            patches.WORKER_CARDS.set_variable("CUDA_DEVICE_ORDER", order)
         own = number % len(cards)
         cards = cards[own:] + cards[:own]
-        os.environ[VISIBLE] = cards[0].entry
+        patches.WORKER_CARDS.set_variable(VISIBLE, cards[0].entry)
     return cards
 
 

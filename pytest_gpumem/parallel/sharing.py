@@ -9,17 +9,18 @@ from typing import Any
 
 import pytest
 
-from pytest_gpumem import marker, simulator
+from pytest_gpumem import simulator
 from pytest_gpumem.baselines import Store
 from pytest_gpumem.baselines.layout import gpu_name
+from pytest_gpumem.config import marker
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.data.results import Result
+from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.measure import nvml
 from pytest_gpumem.measure.children import procfs
 from pytest_gpumem.parallel import cuda, isolation, items, seats
 from pytest_gpumem.parallel.admission import WHOLE_CARD, Sizes
 from pytest_gpumem.parallel.needs import recorded_need
-from pytest_gpumem.results import Result
-from pytest_gpumem.sizes import MiB
-from pytest_gpumem.spec import spec_of
 
 # A generous guess at a real context, for use until NVML gives this process's own figure.
 _REAL_CONTEXT = 768 * MiB

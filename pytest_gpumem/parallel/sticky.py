@@ -7,8 +7,8 @@ from typing import Literal
 
 import pytest
 
-from pytest_gpumem import marker
-from pytest_gpumem.options import Settings
+from pytest_gpumem.config import marker
+from pytest_gpumem.config.options import Settings
 from pytest_gpumem.parallel import cuda, isolation, items, unmeasured, workers
 
 CUDA_ERROR = "cuda error"

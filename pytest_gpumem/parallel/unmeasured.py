@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_gpumem import sections
-from pytest_gpumem.checks.failure import Failure, Place
+from pytest_gpumem.checks.failure import Failure, SectionId
 from pytest_gpumem.checks.keywords import Checks
-from pytest_gpumem.gate import Part
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.data.results import Outcome, Result
+from pytest_gpumem.judge import sections
+from pytest_gpumem.judge.gate import Section
 from pytest_gpumem.measure.measurement import Measurement
-from pytest_gpumem.results import Outcome, Result
-from pytest_gpumem.spec import spec_of
 
 CRASH = "crash"
 
@@ -25,7 +25,7 @@ def identity_of(item: pytest.Item) -> Identity:
 
 def not_run(identity: Identity, reason: str, outcome: Outcome = "skipped") -> Result:
     nodeid, path, line, model, quant = identity
-    section = sections.section_of(Part(Place(), Measurement(), Checks()), 0.0)
+    section = sections.section_of(Section(SectionId(), Measurement(), Checks()), 0.0)
     section["notes"] = [f"not measured: {reason}"]
     return {
         **section,
@@ -57,7 +57,7 @@ def crashed(identity: Identity, message: str) -> Result:
 
 
 def fail(result: Result, check: str, message: str) -> None:
-    result["failures"].append(Failure(check, Place(), message).to_data())
+    result["failures"].append(Failure(check, SectionId(), message).to_data())
     result["verdict"], result["recordable"] = "failed", False
     if result["outcome"] != "xfailed":
         result["outcome"] = "failed"

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_gpumem import simulator
-from pytest_gpumem.options import WORKER_VARIABLE, Settings
+from pytest_gpumem.config.options import WORKER_VARIABLE, Settings
 from pytest_gpumem.parallel import seats
 from pytest_gpumem.simulator import simulation
+from pytest_gpumem.startup import patches
 
 FLAGS = "gpumem_flags"
 
@@ -47,15 +48,17 @@ class Briefing:
 def start(config: pytest.Config) -> None:
     """In a worker, do what must precede the import of torch. Elsewhere, do nothing."""
     # Removed, since a pytest that one of the tests starts is no worker.
-    if text := os.environ.pop(WORKER_VARIABLE, None):
-        told = json.loads(text)
+    if text := os.environ.get(WORKER_VARIABLE):
+        patches.WORKER_CARDS.set_variable(WORKER_VARIABLE, None)
+        config.add_cleanup(patches.WORKER_CARDS.undo)
+        from_controller = json.loads(text)
         try:
-            if told["simulation"]:
-                simulation.join(told["simulation"])
+            if from_controller["simulation"]:
+                simulation.join(from_controller["simulation"])
         except simulator.SimulatorError as error:
             raise pytest.UsageError(f"this worker cannot simulate a GPU: {error}") from None
-        if told["seat"] is not None:
-            config.stash[seats.cards_key] = seats.take_seat(told["seat"])
+        if from_controller["seat"] is not None:
+            config.stash[seats.cards_key] = seats.take_seat(from_controller["seat"])
 
 
 def leave() -> NoReturn:

@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
-from pytest_gpumem.jsonfile import write_atomically
-from pytest_gpumem.results import Results
+from pytest_gpumem.data.jsonfile import write_atomically
+from pytest_gpumem.data.results import Results
 
 Kind = Literal["json", "markdown", "html", "csv"]
 

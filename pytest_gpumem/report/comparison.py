@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem.baselines.entries import GATED_FIGURES, grown_sites, sizes_by_site
+from pytest_gpumem.data.results import Result, Results, SectionData, Site
+from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.report import overview
-from pytest_gpumem.results import Result, Results, Section, Site
-from pytest_gpumem.sizes import Allowance
 
 Status = Literal["grew", "not measured", "shrank", "removed", "added", "same"]
 STATUSES: tuple[Status, ...] = ("grew", "not measured", "shrank", "removed", "added", "same")
@@ -28,7 +28,7 @@ class Key(NamedTuple):
 @dataclass(frozen=True)
 class Side:
     test: Result
-    section: Section
+    section: SectionData
     rank: int
 
     @cached_property

@@ -6,11 +6,11 @@ from collections import Counter
 from typing import Any
 
 from pytest_gpumem.baselines.entries import GATED_FIGURES
+from pytest_gpumem.data.results import FIGURES
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import markup, overview
 from pytest_gpumem.report.comparison import STATUSES, Comparison, Pair
 from pytest_gpumem.report.markup import code, one_line
-from pytest_gpumem.results import FIGURES
-from pytest_gpumem.sizes import format_size
 
 _MOST_SITES = 3
 _UNSET = "not recorded"
@@ -89,7 +89,7 @@ def _movement(pair: Pair, name: str, arrow: str = "->", gap: str = "  ") -> str:
 def _sites(pair: Pair) -> list[str]:
     grown = pair.grown_sites() if pair.status == "grew" else []
     return [
-        f"+{format_size(rise)}  {overview.place(site)}  {site['code']}".rstrip()
+        f"+{format_size(rise)}  {overview.location(site)}  {site['code']}".rstrip()
         for rise, site in grown[:_MOST_SITES]
     ]
 

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints, is_typeddict
 
-from pytest_gpumem import jsonfile
-from pytest_gpumem.jsonfile import DamagedFile
-from pytest_gpumem.results import FORMAT, Result, Results
+from pytest_gpumem.data import jsonfile
+from pytest_gpumem.data.jsonfile import DamagedFile
+from pytest_gpumem.data.results import FORMAT, Result, Results
 
 # The annotations in results.py are the schema. A key that is absent reads as None, as empty or as
 # its default here. A number has no default unless it is listed: an absent size is never zero.

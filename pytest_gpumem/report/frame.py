@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from pytest_gpumem.data.results import FIGURES, Result, Results, SectionData
 from pytest_gpumem.report.files import read_results
-from pytest_gpumem.results import FIGURES, Result, Results, Section
 
 Rows = Literal["tests", "phases", "devices"]
 _Row = dict[str, Any]
@@ -71,7 +71,7 @@ def _storable(value: object) -> object:
     return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else value
 
 
-def _section_row(test: Result, section: Section) -> _Row:
+def _section_row(test: Result, section: SectionData) -> _Row:
     baseline, estimate = section["baseline"], section["estimate"]
     checks = [
         failure["check"]

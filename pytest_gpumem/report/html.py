@@ -8,9 +8,9 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from pytest_gpumem.data.results import Results
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
-from pytest_gpumem.results import Results
-from pytest_gpumem.sizes import format_size
 
 _PAGE = files(__package__) / "page"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from pytest_gpumem.results import FIGURES, Result, Section
+from pytest_gpumem.data.results import FIGURES, Result, SectionData
 
 
 def junit_properties(result: Result) -> list[tuple[str, object]]:
@@ -25,7 +25,7 @@ def junit_properties(result: Result) -> list[tuple[str, object]]:
     return [(f"gpumem.{name}", value) for name, value in properties.items() if value is not None]
 
 
-def _sizes(section: Section) -> Iterator[tuple[str, object]]:
+def _sizes(section: SectionData) -> Iterator[tuple[str, object]]:
     figures: Mapping[str, object] = section
     for name in FIGURES:
         yield name, figures[name]

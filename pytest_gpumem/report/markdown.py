@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from pytest_gpumem.data.results import Result, Results, SectionData, Site, TraceData
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
 from pytest_gpumem.report.markup import MAX_SIZE, block, code, fitting, header, row, size
-from pytest_gpumem.results import Result, Results, Section, Site, TraceData
-from pytest_gpumem.sizes import format_size
 
 _ICONS = {"failed": "❌", "not measured": "⚪", "no baseline": "🟡", "passed": "✅"}
 _MOST_QUANTS = 24
@@ -68,7 +68,7 @@ def _site_rows(trace: TraceData) -> list[str]:
         "at the end": trace["residual"],
     }
     return [
-        row([held, code(overview.place(site)), code(site["code"]), format_size(site["size"])])
+        row([held, code(overview.location(site)), code(site["code"]), format_size(site["size"])])
         for held, sites in groups.items()
         for site in sites[:_MOST_SITES]
     ]
@@ -122,7 +122,7 @@ def _every_test(tests: list[Result], budget: int) -> str:
     return _folded(f"All tests ({len(tests):,})", [head, *fitting(entries, budget, "tests")])
 
 
-def _figures(verdict: str, name: str, section: Section, notes: list[str]) -> str:
+def _figures(verdict: str, name: str, section: SectionData, notes: list[str]) -> str:
     name = "<br>".join([name, *map(code, notes)])
     peak, residual = format_size(section["peak"]), format_size(section["residual"])
     return row([verdict, name, peak, overview.against_baseline(section), residual])

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pytest_gpumem.baselines.layout import SIMULATED
-from pytest_gpumem.results import Result, Results, Section, Site, Verdict
-from pytest_gpumem.sizes import format_size
+from pytest_gpumem.data.results import Result, Results, SectionData, Site, Verdict
+from pytest_gpumem.data.sizes import format_size
 
 VERDICTS: tuple[Verdict, ...] = ("failed", "not measured", "no baseline", "passed")  # worst first
 
@@ -85,12 +85,12 @@ def change(new: int | None, old: int | None) -> str:
     return f"{size} ({(new - old) / old:+.1%})" if old > 0 else size
 
 
-def against_baseline(section: Section) -> str:
+def against_baseline(section: SectionData) -> str:
     baseline = section["baseline"]
     return change(section["peak"], baseline["peak"]) if baseline else ""
 
 
-def place(site: Site) -> str:
+def location(site: Site) -> str:
     """Memory that no line asked for, such as a cuBLAS workspace, has only a name."""
     line = f"{site['file']}:{site['line']} in {site['function']}" if site["line"] else site["file"]
     return f"{line}, in its backward pass" if site["backward"] else line

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from pytest_gpumem.baselines.update import some_of
+from pytest_gpumem.data.results import Result, SectionData
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
-from pytest_gpumem.results import Result, Section
-from pytest_gpumem.sizes import format_size
 
 _TESTS_SHOWN = 30
 _PHASES_SHOWN = 12
@@ -65,7 +65,7 @@ def _test_rows(test: Result, everything: bool) -> list[Row]:
 
 def _fixture_rows(tests: list[Result]) -> list[Row]:
     """A fixture is listed by every test that uses it, and shown once."""
-    first_users: dict[tuple[object, ...], tuple[Section, str]] = {}
+    first_users: dict[tuple[object, ...], tuple[SectionData, str]] = {}
     for test in tests:
         for fixture in test["fixtures"]:
             key = fixture["name"], fixture["peak"], fixture["residual"], _change(fixture)
@@ -77,7 +77,7 @@ def _fixture_rows(tests: list[Result]) -> list[Row]:
     ]
 
 
-def _section_rows(section: Section, name: str, verdict: str, indent: str) -> list[Row]:
+def _section_rows(section: SectionData, name: str, verdict: str, indent: str) -> list[Row]:
     peak, residual, non_torch = (format_size(section[k]) for k in ("peak", "residual", "non_torch"))
     rows: list[Row] = [(indent + name, peak, _change(section), residual, non_torch, verdict)]
     shares = (
@@ -105,7 +105,7 @@ def _section_rows(section: Section, name: str, verdict: str, indent: str) -> lis
     return rows
 
 
-def _change(section: Section) -> str:
+def _change(section: SectionData) -> str:
     if section["baseline"] is None or section["peak"] is None:
         return "-"
     change = section["peak"] - section["baseline"]["peak"]

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_gpumem import jsonfile
+from pytest_gpumem.data import jsonfile
+from pytest_gpumem.data.sizes import GiB, KiB, MiB, TiB, format_size, parse_size
 from pytest_gpumem.simulator.errors import SimulatorError
-from pytest_gpumem.sizes import GiB, KiB, MiB, TiB, format_size, parse_size
 
 MAX_CARDS = 16
 

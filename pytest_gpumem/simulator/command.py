@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pytest_gpumem import startup
 from pytest_gpumem.simulator import environment, native
 from pytest_gpumem.simulator.errors import SimulatorError
-from pytest_gpumem.simulator.simulation import MARKS_HOOK, activate
+from pytest_gpumem.simulator.simulation import NOTES_HOOK, activate
 from pytest_gpumem.simulator.values import events
 
 
@@ -26,7 +26,7 @@ def exec_simulated(spec: str, command: Sequence[str], *, value_limit: int | None
     if not command:
         raise SimulatorError("There is no command to run. Give one after `--`.")
     activate(spec, value_limit=value_limit)
-    startup.run_in_children(MARKS_HOOK)
+    startup.run_in_children(NOTES_HOOK)
     environment.put_on_library_path(native.folder() / "nvml")
     try:
         child = subprocess.Popen(command, close_fds=False)
@@ -48,8 +48,8 @@ def exec_simulated(spec: str, command: Sequence[str], *, value_limit: int | None
     return status if status >= 0 else 128 - status
 
 
-def announce_marks_at_exit() -> None:
-    """Run as a Python child starts: a script has no test result to carry the simulator's marks."""
+def announce_notes_at_exit() -> None:
+    """Run as a Python child starts: a script has no test result to carry the simulator's notes."""
 
     def announce() -> None:
         for note in events.since(start).notes:

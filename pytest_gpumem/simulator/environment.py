@@ -7,6 +7,8 @@ import os
 from collections.abc import MutableMapping
 from pathlib import Path
 
+from pytest_gpumem.startup import patches
+
 _DISPLACED = "PYTEST_GPUMEM_DISPLACED"
 
 
@@ -34,8 +36,9 @@ def restore(environ: MutableMapping[str, str]) -> None:
 
 
 def _displace(name: str, value: str) -> None:
-    os.environ[_DISPLACED] = json.dumps({name: os.environ.get(name)} | _displaced(os.environ))
-    os.environ[name] = value
+    displaced = {name: os.environ.get(name)} | _displaced(os.environ)
+    patches.SIMULATED_ENVIRONMENT.set_variable(_DISPLACED, json.dumps(displaced))
+    patches.SIMULATED_ENVIRONMENT.set_variable(name, value)
 
 
 def _displaced(environ: MutableMapping[str, str]) -> dict[str, str | None]:

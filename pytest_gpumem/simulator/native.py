@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_gpumem.simulator.catalogue import Card
 from pytest_gpumem.simulator.errors import SimulatorError
+from pytest_gpumem.startup import patches
 
 MACHINE_VARIABLE = "PYTEST_GPUMEM_MACHINE"
 LEDGER_VARIABLE = "PYTEST_GPUMEM_LEDGER"
@@ -52,15 +53,16 @@ def load(card: Card, count: int) -> None:
     aliases = build.aliases(found)
     _check_not_loaded([Path(alias).name for alias in aliases])
     built = build.built(found)
+    set_variable = patches.SIMULATED_ENVIRONMENT.set_variable
     if os.environ.get(MACHINE_VARIABLE) != (machine := _describe(card, count)):
-        os.environ.pop(LEDGER_VARIABLE, None)  # an ancestor's, for other cards
-    os.environ[MACHINE_VARIABLE] = machine
+        set_variable(LEDGER_VARIABLE, None)  # an ancestor's, for other cards
+    set_variable(MACHINE_VARIABLE, machine)
     try:
         core = ctypes.CDLL(str(built / build.CORE), ctypes.RTLD_GLOBAL)
         for alias in aliases:
             ctypes.CDLL(str(built / alias))
     except OSError as error:
-        del os.environ[MACHINE_VARIABLE]
+        set_variable(MACHINE_VARIABLE, None)
         raise SimulatorError(
             f"The simulator's library did not load ({error}). Delete {built} to rebuild it, or set "
             f"{build.CACHE_VARIABLE} to a folder from which programs may run."
@@ -73,9 +75,9 @@ def load(card: Card, count: int) -> None:
             "The simulator shares its cards between processes through memfd_create, which failed. "
             "Allow that system call in this sandbox, or raise the limit on open files."
         )
-    os.environ[LEDGER_VARIABLE] = ledger
+    set_variable(LEDGER_VARIABLE, ledger)
     # Children may be given another HOME, as pytester's are, and should not build again.
-    os.environ[build.CACHE_VARIABLE] = str(built.parent)
+    set_variable(build.CACHE_VARIABLE, str(built.parent))
     _library = core
     _redirect_ctypes(core._name)
 
@@ -126,4 +128,4 @@ def _redirect_ctypes(core: str) -> None:
             name = core
         original(self, name, *args, **kwargs)
 
-    ctypes.CDLL.__init__ = open_library  # type: ignore[method-assign]
+    patches.SIMULATED_CUDA.replace(ctypes.CDLL, "__init__", open_library)

@@ -13,10 +13,11 @@ from pytest_gpumem import startup
 from pytest_gpumem.simulator import environment, native, torch_internals, values
 from pytest_gpumem.simulator.catalogue import Card, parse_spec
 from pytest_gpumem.simulator.errors import SimulatorError
+from pytest_gpumem.startup import patches
 
 _VARIABLE = "PYTEST_GPUMEM_SIMULATION"
 _CHILD_HOOK = f"{__name__}:join_parent"
-MARKS_HOOK = "pytest_gpumem.simulator.command:announce_marks_at_exit"
+NOTES_HOOK = "pytest_gpumem.simulator.command:announce_notes_at_exit"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Simulation:
 
 
 _active: Simulation | None = None
+_withdrawn: dict[str, str] = {}  # the variables that `withdraw` took out of the environment
 
 
 def active() -> Simulation | None:
@@ -49,6 +51,7 @@ def activate(spec: str, *, value_limit: int | None = None) -> Simulation:
             "its cards for life. Ask for one or the other, or start a process whose environment "
             "comes from pytest_gpumem.simulator.without_simulation(os.environ)."
         )
+    _pass_on_again()
     if value_limit is None or value_limit == _active.value_limit:
         return _active
     if "torch" in sys.modules:
@@ -59,11 +62,24 @@ def activate(spec: str, *, value_limit: int | None = None) -> Simulation:
     return _publish(replace(_active, value_limit=value_limit))
 
 
+def is_passed_on() -> bool:
+    """Whether children that start now will be simulated."""
+    return _active is not None and not _withdrawn
+
+
+def withdraw() -> None:
+    """Put the environment back. This process keeps its cards, and its later children have none."""
+    before = dict(os.environ)
+    patches.SIMULATED_ENVIRONMENT.undo()
+    _withdrawn.update(before.items() - os.environ.items())
+    startup.withdraw_from_children(_CHILD_HOOK)
+
+
 def without_simulation(environ: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of `environ` in which a child would not be simulated."""
     ours = (_VARIABLE, native.MACHINE_VARIABLE, native.LEDGER_VARIABLE)
     copy = {name: value for name, value in environ.items() if name not in ours}
-    for hook in (_CHILD_HOOK, MARKS_HOOK):
+    for hook in (_CHILD_HOOK, NOTES_HOOK):
         startup.withdraw_from_children(hook, copy)
     environment.restore(copy)
     return copy
@@ -102,10 +118,17 @@ def _start(simulation: Simulation) -> Simulation:
     return _publish(simulation)
 
 
+def _pass_on_again() -> None:
+    if _withdrawn:
+        while _withdrawn:
+            patches.SIMULATED_ENVIRONMENT.set_variable(*_withdrawn.popitem())
+        startup.run_in_children(_CHILD_HOOK)
+
+
 def _publish(simulation: Simulation) -> Simulation:
     global _active
     _active = simulation
-    os.environ[_VARIABLE] = to_text(simulation)
+    patches.SIMULATED_ENVIRONMENT.set_variable(_VARIABLE, to_text(simulation))
     return simulation
 
 

@@ -9,6 +9,8 @@ import importlib
 import os
 import sys
 
+from pytest_gpumem.startup import patches
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, MutableMapping, Sequence
@@ -20,15 +22,20 @@ _HOOKS_VARIABLE = "PYTEST_GPUMEM_STARTUP"
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")  # noqa: PTH118, PTH120
 _ARGUMENTS_BEFORE_ENV = 10  # of subprocess.Popen
 
-_guarding = False
 
+def when_imported(
+    name: str, callback: Callable[[], None], until: patches.Patch | None = None
+) -> None:
+    """Call `callback` once the module `name` has been imported, or now if it has been.
 
-def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` as soon as the module `name` has been imported, or now if it has been."""
+    The wait ends when the patch `until` is undone.
+    """
     if name in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _ImportWatcher(name, callback))
+        sys.meta_path.insert(0, watcher := _ImportWatcher(name, callback))
+        if until:
+            until.on_undo(watcher.stop)
 
 
 def run_in_children(hook: str) -> None:
@@ -42,6 +49,8 @@ def withdraw_from_children(hook: str, environ: MutableMapping[str, str] = os.env
     """Undo `run_in_children` in `environ`."""
     if not _remove(environ, _HOOKS_VARIABLE, hook, ","):
         _remove(environ, "PYTHONPATH", _SITE_FOLDER, os.pathsep)
+        if environ is os.environ:
+            patches.CHILD_STARTUP.undo()
 
 
 def run_hooks() -> None:
@@ -57,10 +66,8 @@ def _site_first(environ: MutableMapping[str, str]) -> str:
 
 
 def _guard_subprocesses() -> None:
-    global _guarding
-    if not _guarding:
-        _guarding = True
-        when_imported("subprocess", _keep_site_folder)
+    if not patches.CHILD_STARTUP.applied:
+        when_imported("subprocess", _keep_site_folder, until=patches.CHILD_STARTUP)
 
 
 def _keep_site_folder() -> None:
@@ -81,7 +88,7 @@ def _keep_site_folder() -> None:
                 kwargs["env"] = {**environ, "PYTHONPATH": folders}
         original(self, *args, **kwargs)
 
-    subprocess.Popen.__init__ = init  # type: ignore[method-assign]
+    patches.CHILD_STARTUP.replace(subprocess.Popen, "__init__", init)
 
 
 def _entries(environ: MutableMapping[str, str], variable: str, separator: str) -> list[str]:
@@ -112,6 +119,10 @@ class _ImportWatcher:
         self._callback = callback
         self._searching = False
 
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -132,7 +143,7 @@ class _ImportWatcher:
         def execute_then_call(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name and self in sys.meta_path:
-                sys.meta_path.remove(self)
+                self.stop()
                 self._callback()
 
         spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ from pytest_gpumem.report.files import read_results
 
 # Written by --gpumem-json, with --gpumem-trace on two simulated A100s; only the snapshots' folder
 # was taken out. Every release must read it.
-FORMAT_1 = Path(__file__).with_name("results-1.json")
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "results-1.json"
 
 # Means something to HTML, JavaScript, Plotly, Markdown, Jinja, CSV and workflow commands.
 AWKWARD = (

@@ -10,7 +10,7 @@ from report.samples import AWKWARD, FORMAT_1, run_of, sample, save
 from support import MiB
 
 from pytest_gpumem import load_results
-from pytest_gpumem.jsonfile import DamagedFile
+from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.report import render_report
 from pytest_gpumem.report.files import read_results
 

@@ -8,9 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 from report.samples import AWKWARD, FORMAT_1, awkward, many, run_of, sample
 from support import MiB
 
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import write_report
 from pytest_gpumem.report.files import read_results
-from pytest_gpumem.sizes import format_size
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pytest_gpumem import simulator
-from pytest_gpumem.sizes import GiB, MiB
+from pytest_gpumem.data.sizes import GiB, MiB
 
 pytestmark = pytest.mark.fresh_process
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_gpumem.data.sizes import GiB, MiB
 from pytest_gpumem.simulator import SimulatorError, catalogue
 from pytest_gpumem.simulator.catalogue import find_card, parse_spec
-from pytest_gpumem.sizes import GiB, MiB
 
 NVIDIA_SMI_TOTALS = {
     "t4": 15360,

@@ -9,7 +9,7 @@ from textwrap import dedent
 
 import pytest
 
-from pytest_gpumem.sizes import MiB
+from pytest_gpumem.data.sizes import MiB
 
 START = "import os, subprocess, sys\nfrom pytest_gpumem import simulator\n"
 ACTIVATE = START + "simulator.activate('t4:2')\n"

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 
 import torch
 
+from pytest_gpumem.data.sizes import KiB, format_size
 from pytest_gpumem.measure import cards
 from pytest_gpumem.measure.children import naming, traces, wire
-from pytest_gpumem.measure.children.hook import now
+from pytest_gpumem.measure.children.clock import now
 from pytest_gpumem.measure.children.quiet import wait_until_quiet
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.probe import Cut, Probe
 from pytest_gpumem.measure.steps import Step
-from pytest_gpumem.sizes import KiB, format_size
 
 BUSY = "it was still at work at a boundary, so its garbage and cuBLAS workspaces may be counted"
 

@@ -1,4 +1,4 @@
-"""What a parent knows of one child, and has not yet charged to a span."""
+"""What a parent knows of one child, and has not yet charged to a section."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 
 from pytest_gpumem.measure.children import wire
-from pytest_gpumem.measure.children.hook import now
-from pytest_gpumem.measure.children.shares import Process, Share
+from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.steps import Step, Tally
 
@@ -26,22 +26,22 @@ class Child:
         self._unknown: dict[str, str] = {}
         self._logs: list[Message] = []
 
-    def take_share(self, devices: dict[str, int]) -> Share:
+    def take_contribution(self, devices: dict[str, int]) -> Contribution:
         """`devices` gives the parent's number for each card's UUID."""
-        share = Share(self.process, {}, self.ended, self._notes, self._unknown)
+        contribution = Contribution(self.process, {}, self.ended, self._notes, self._unknown)
         for uuid, tally in self._tallies.items():
             if uuid in devices:
-                share.steps[devices[uuid]] = tally.as_step()
+                contribution.steps[devices[uuid]] = tally.as_step()
             elif tally.peak or tally.non_torch:
-                share.unknown["peak"] = OTHER_CARD
+                contribution.unknown["peak"] = OTHER_CARD
             name = f"cuda:{devices[uuid]}" if uuid in devices else "another card"
-            share.notes = [note.replace(f"<{uuid}>", name) for note in share.notes]
-        share.lower_bound = KILLED in share.notes
+            contribution.notes = [note.replace(f"<{uuid}>", name) for note in contribution.notes]
+        contribution.lower_bound = KILLED in contribution.notes
         for log in self._logs:
             events = {devices[uuid]: log["events"][uuid] for uuid in devices.keys() & log["events"]}
-            share.logs.append({**log, "events": events})
+            contribution.logs.append({**log, "events": events})
         self._tallies, self._notes, self._unknown, self._logs = defaultdict(Tally), [], {}, []
-        return share
+        return contribution
 
 
 class ReportingChild(Child):

@@ -5,99 +5,72 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import time
 
 from pytest_gpumem import startup
+from pytest_gpumem.measure.children import addresses
+from pytest_gpumem.measure.children.addresses import DISOWNED_BY, PARENTS
+from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.startup import patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, MutableMapping
+    from collections.abc import Callable, Mapping
     from typing import Any
 
-PARENTS = "PYTEST_GPUMEM_PARENTS"
-"""The addresses of the ancestors that measure this process."""
-DISOWNED_BY = "PYTEST_GPUMEM_DISOWNED_BY"
-_HOOK = f"{__name__}:join"
-
 _inherited: list[str] = []
-_own: list[str] = []  # of this process's families, which only its children report to
-_replaced: dict[str, tuple[Any, Any]] = {}
-_installed = _awaiting = False
+_own: list[str] = []  # of this process's trackers, which only its children report to
+_watches_forks = _awaiting = False
 _born = _forking = 0.0
 _reporting = False
 
 
-def now() -> float:
-    """A clock that all processes share, and that tests do not freeze."""
-    return time.clock_gettime(time.CLOCK_MONOTONIC)
-
-
 def join() -> None:
+    """Run as a tracked child starts."""
     global _born
     _born = now()
-    _inherited.extend(addresses(os.environ, PARENTS))
+    _inherited.extend(addresses.read(os.environ, PARENTS))
+    patches.hold()  # for life: a pytest that runs here must not take them from our agent
     _install()
 
 
 def announce(address: str) -> None:
     """Make the children that are started from now on report to `address`."""
     _own.append(address)
-    _set_addresses(os.environ, PARENTS, [*addresses(os.environ, PARENTS), address])
-    startup.run_in_children(_HOOK)
+    addresses.write(os.environ, PARENTS, [*addresses.read(os.environ, PARENTS), address])
+    startup.run_in_children(addresses.JOIN)
     _install()
 
 
 def withdraw(address: str) -> None:
     """Undo `announce`."""
     _own.remove(address)
-    _forget([address], os.environ)
+    addresses.forget([address], os.environ)
     if not (_own or _inherited):
-        for name, (original, replacement) in _replaced.items():
-            if getattr(os, name) is replacement:
-                setattr(os, name, original)
-        _replaced.clear()
+        patches.LAST_REPORTS.undo()
 
 
 def without_tracking(environ: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of `environ` for a child that must not count towards this process's tests."""
     copy = dict(environ)
-    _forget(_own, copy)
-    _set_addresses(copy, DISOWNED_BY, [*addresses(copy, DISOWNED_BY), *_own])
+    addresses.forget(_own, copy)
+    addresses.write(copy, DISOWNED_BY, [*addresses.read(copy, DISOWNED_BY), *_own])
     return copy
 
 
-def addresses(environ: Mapping[str, str], variable: str) -> list[str]:
-    return environ.get(variable, "").split()
-
-
-def _set_addresses(environ: MutableMapping[str, str], variable: str, values: list[str]) -> None:
-    if values:
-        environ[variable] = " ".join(values)
-    else:
-        environ.pop(variable, None)
-
-
-def _forget(dropped: list[str], environ: MutableMapping[str, str]) -> None:
-    rest = [address for address in addresses(environ, PARENTS) if address not in dropped]
-    _set_addresses(environ, PARENTS, rest)
-    if not rest:
-        startup.withdraw_from_children(_HOOK, environ)
-
-
 def _install() -> None:
-    global _installed
-    if not _replaced:
-        # These end a process with no chance to run its exit handlers.
+    global _watches_forks
+    if not patches.LAST_REPORTS.applied:
         _precede("kill", _before_kill)
         _precede("killpg", lambda group, signal: _before_kill(-group, signal))
         for name in ("_exit", "execv", "execve"):
             _precede(name, lambda *_, **__: _before_end(for_good=False))
-    if not _installed:
-        _installed = True
         # Registered first and so run last, after the program's own handlers.
         atexit.register(_before_end, for_good=True)
+        patches.LAST_REPORTS.on_undo(lambda: atexit.unregister(_before_end))
+        startup.when_imported("torch", await_cuda, until=patches.LAST_REPORTS)
+    if not _watches_forks:  # Python cannot unregister these, and with no tracker they do nothing
+        _watches_forks = True
         os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-        startup.when_imported("torch", await_cuda)
 
 
 def _precede(name: str, before: Callable[..., None]) -> None:
@@ -119,8 +92,7 @@ def _precede(name: str, before: Callable[..., None]) -> None:
             return name
 
     Preceded.__module__ = "os"
-    _replaced[name] = original, Preceded()
-    setattr(os, name, _replaced[name][1])
+    patches.LAST_REPORTS.replace(os, name, Preceded())
 
 
 def _before_kill(pid: int, signal: int) -> None:
@@ -152,10 +124,17 @@ def _after_fork() -> None:
 def await_cuda() -> None:
     """A fork inherits torch's queue, so one entry serves this process and all its forks."""
     global _awaiting
-    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    if hasattr(cuda, "_lazy_call") and not (_awaiting or cuda.is_initialized()):
+    if "torch" in sys.modules and not _awaiting:
+        from pytest_gpumem.measure.cuda_start import queue_call
+
         _awaiting = True
-        cuda._lazy_call(_start_reporting)
+        patches.LAST_REPORTS.on_undo(_stop_awaiting)
+        queue_call(_start_reporting, until=patches.LAST_REPORTS)
+
+
+def _stop_awaiting() -> None:
+    global _awaiting
+    _awaiting = False
 
 
 def _start_reporting() -> None:

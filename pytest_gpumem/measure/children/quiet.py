@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from pytest_gpumem.measure.children import procfs
-from pytest_gpumem.measure.children.hook import now
+from pytest_gpumem.measure.children.clock import now
 
 _LONGEST_WAIT = 0.5
 _LOOKS = 3

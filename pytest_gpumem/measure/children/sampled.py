@@ -8,8 +8,8 @@ import os
 from pytest_gpumem.measure import nvml
 from pytest_gpumem.measure.children import naming, procfs, tree
 from pytest_gpumem.measure.children.child import Child
-from pytest_gpumem.measure.children.hook import now
-from pytest_gpumem.measure.children.shares import Process, Share
+from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.steps import Step
 
 SAMPLED = "it was sampled through NVML, so its figures are a lower bound"
@@ -56,10 +56,10 @@ class SampledChild(Child):
         self._unknown.clear()
         self.end()
 
-    def take_share(self, devices: dict[str, int]) -> Share:
+    def take_contribution(self, devices: dict[str, int]) -> Contribution:
         if any(tally.peak or tally.level for tally in self._tallies.values()):
             self._notes += [SAMPLED] if self._context_bytes else [SAMPLED, WITH_CONTEXT]
-        return super().take_share(devices)
+        return super().take_contribution(devices)
 
     def _without_context(self, used: int) -> int:
         return max(used - (self._context_bytes or 0), 0)

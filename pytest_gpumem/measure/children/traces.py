@@ -6,19 +6,19 @@ import math
 from pathlib import Path
 from typing import Any
 
+from pytest_gpumem.data.results import Site, TraceData
 from pytest_gpumem.measure.autograd import BackwardPass
-from pytest_gpumem.measure.children.shares import Process, Share
+from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.history import Log
 from pytest_gpumem.measure.sites import MAX_SITES
-from pytest_gpumem.measure.trace import Ledger
-from pytest_gpumem.results import Site, TraceData
+from pytest_gpumem.measure.trace import Trace
 
 _ACTIONS = ("alloc", "free_completed", "oom")
 _FIELDS = ("action", "addr", "size", "time_us", "workspace")
 
 
 def pack(log: Log, uuids: list[str]) -> dict[str, Any]:
-    """Only what a `Ledger` reads, with each distinct stack once."""
+    """Only what a `Trace` reads, with each distinct stack once."""
     stacks: dict[tuple[tuple[str, int, str], ...], int] = {}
 
     def packed(event: dict[str, Any]) -> dict[str, Any]:
@@ -47,31 +47,31 @@ def unpack(packed: dict[str, Any]) -> Log:
     return Log(events, [BackwardPass(*fields) for fields in packed["passes"]], packed["gap"])
 
 
-class ChildLedgers:
-    """One span's ledger for each child."""
+class ChildTraces:
+    """One section's trace for each child."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._ledgers: dict[Process, Ledger] = {}
+        self._traces: dict[Process, Trace] = {}
         self._ended: set[Process] = set()
         self.untraced: dict[Process, None] = {}  # an ordered set
 
-    def add(self, shares: list[Share]) -> None:
-        for share in shares:
-            logs = [unpack(packed) for packed in share.logs]
+    def add(self, contributions: list[Contribution]) -> None:
+        for contribution in contributions:
+            logs = [unpack(packed) for packed in contribution.logs]
             if logs:
-                self._ledgers.setdefault(share.process, Ledger(self._root)).add(logs)
-            has_gap = any(log.gap for log in logs) or share.lower_bound or not logs
-            if has_gap and any(step.rise for step in share.steps.values()):
-                self.untraced[share.process] = None
-            if share.ended != math.inf:
-                self._ended.add(share.process)
+                self._traces.setdefault(contribution.process, Trace(self._root)).add(logs)
+            has_gap = any(log.gap for log in logs) or contribution.lower_bound or not logs
+            if has_gap and any(step.rise for step in contribution.steps.values()):
+                self.untraced[contribution.process] = None
+            if contribution.ended != math.inf:
+                self._ended.add(contribution.process)
 
     def merged_with(self, own: TraceData) -> TraceData:
         """The lines at each process's own peak, and those that living processes still hold."""
         peak, residual, out_of_memory = own["peak"], own["residual"], own["out_of_memory"]
-        for process, ledger in self._ledgers.items():
-            theirs = ledger.summary()
+        for process, trace in self._traces.items():
+            theirs = trace.summary()
             peak = _merge(peak, theirs["peak"])
             if process not in self._ended:
                 residual = _merge(residual, theirs["residual"])

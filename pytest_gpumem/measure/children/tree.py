@@ -7,7 +7,8 @@ import re
 from os import waitid
 from resource import RUSAGE_CHILDREN, getrusage
 
-from pytest_gpumem.measure.children import hook, procfs
+from pytest_gpumem.measure.children import addresses, procfs
+from pytest_gpumem.measure.children.clock import now
 
 # The driver starts one for each context. Unlike its open files, a fork does not inherit it.
 _CONTEXT_THREAD = "cuda-EvtHandlr\n"
@@ -36,15 +37,17 @@ class Tree:
             return
         if not (pids := procfs.processes()):
             return
-        now = hook.now()
-        if now - self._looked > _SECONDS_UNTIL_IDS_MAY_BE_REUSED:
+        moment = now()
+        if moment - self._looked > _SECONDS_UNTIL_IDS_MAY_BE_REUSED:
             self._is_ours = dict.fromkeys(self.descendants, True)
-        self._looked = now
+        self._looked = moment
         self._is_ours = {pid: self._is_ours[pid] for pid in pids if pid in self._is_ours}
-        self.descendants = {pid: self.descendants.get(pid, now) for pid in pids if self._owns(pid)}
+        self.descendants = {
+            pid: self.descendants.get(pid, moment) for pid in pids if self._owns(pid)
+        }
 
     def disowned(self, pid: int) -> bool:
-        return self._address in hook.addresses(procfs.environ(pid), hook.DISOWNED_BY)
+        return self._address in addresses.read(procfs.environ(pid), addresses.DISOWNED_BY)
 
     def _owns(self, pid: int) -> bool:
         if pid not in self._is_ours:
@@ -59,7 +62,7 @@ class Tree:
         if parent == self._pid or (parent and self._owns(parent)):
             return True
         # An orphan has lost its line of descent, but not its environment.
-        return self._address in hook.addresses(procfs.environ(pid), hook.PARENTS)
+        return self._address in addresses.read(procfs.environ(pid), addresses.PARENTS)
 
 
 def has_context(pid: int) -> bool:

@@ -85,7 +85,7 @@ uint64_t launches(void);
 
 #pragma GCC visibility pop
 
-/* values/gate.c */
+/* values/dry_run.c */
 void gpumem_values_launched(void);
 int gpumem_values_withholds(void *host_destination, size_t size);
 extern void (*gpumem_values_raw_copy)(void *to, const void *from, size_t overwritten, int skipped);

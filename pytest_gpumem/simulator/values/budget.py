@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from pytest_gpumem.sizes import GiB, MiB
+from pytest_gpumem.data.sizes import GiB, MiB
 
-from . import blocks, checkpoints, ledger
+from . import blocks, checkpoints, unknowns
 
 SMALL = MiB
 """An operator on tensors up to this size is always computed."""
 DEFAULT_LIMIT = 3 * GiB
 # Weights get a quarter of the limit, which leaves room for their gradients and activations.
-_SHARES = 4
+_QUARTERS = 4
 # The default then allows 129 GFLOP: a 150M-parameter model's output layer on 1,024 tokens.
 _FLOPS_PER_BYTE = 40
 # A hollow checkpoint's weights are all zero, so computing with many of them is time wasted.
@@ -23,7 +23,7 @@ class Budget:
     def __init__(self, limit: int = DEFAULT_LIMIT) -> None:
         self.limit = limit
         self._start = 0
-        self._random_fills: dict[int, ledger.Unknown | ledger.Deferred] = {}
+        self._random_fills: dict[int, unknowns.Unknown | unknowns.Deferred] = {}
         self._random_bytes = 0
         self._oversized_bytes = 0
 
@@ -33,23 +33,23 @@ class Budget:
         self._oversized_bytes = 0
 
     def count_allocation(self, size: int) -> None:
-        if size > self.limit // _SHARES:
+        if size > self.limit // _QUARTERS:
             self._oversized_bytes += size
 
     def count_random_fill(self, address: int) -> None:
-        entry = self._random_fills[address] = ledger.entries[address]
+        entry = self._random_fills[address] = unknowns.entries[address]
         self._random_bytes += entry.extent
 
     def allows(self, largest_tensor: int, flops: int) -> bool:
-        share = self.limit // _SHARES
-        if largest_tensor > share or flops > self.limit * _FLOPS_PER_BYTE:
+        quarter = self.limit // _QUARTERS
+        if largest_tensor > quarter or flops > self.limit * _FLOPS_PER_BYTE:
             return False
         if self._is_exceeded():
             # A large model is being initialized. Its first layers must not be computed later.
-            if self._random_bytes > share:
+            if self._random_bytes > quarter:
                 fills, self._random_fills = self._random_fills, {}
                 for address, entry in list(fills.items()):
-                    ledger.abandon(address, entry)
+                    unknowns.abandon(address, entry)
             return False
         return True
 
@@ -59,7 +59,7 @@ class Budget:
         if not 0 < excess <= self._oversized_bytes:
             return excess > 0
         sizes = map(len, blocks.of_torch())
-        return excess > sum(size for size in sizes if size > self.limit // _SHARES)
+        return excess > sum(size for size in sizes if size > self.limit // _QUARTERS)
 
     def allows_upload(self, source: torch.Tensor) -> bool:
         """A large model is known by its checkpoint, before any of it has been read."""
@@ -68,7 +68,7 @@ class Budget:
             return True
         if checkpoint.is_hollow and checkpoint.size > _HOLLOW_LIMIT:
             return False
-        return checkpoint.size <= self.limit // _SHARES
+        return checkpoint.size <= self.limit // _QUARTERS
 
 
 budget = Budget()

@@ -1,6 +1,6 @@
 /* Bodies for the entry points of NVIDIA's closed libraries, which need a real driver to start. */
 #pragma once
-#include "gate.h"
+#include "dry_run.h"
 
 #include <stddef.h>
 

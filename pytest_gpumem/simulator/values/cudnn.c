@@ -1,5 +1,5 @@
 /* cuDNN with no engines. Torch's own code picks the layouts and allocates its copies and outputs,
- * every workspace has size 0, and each call that would compute reports itself to the gate. */
+ * every workspace has size 0, and each call that would compute reports itself to dry_run.c. */
 #include "closed.h"
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-"""Give an operator's outputs their values, or mark them unknown, once torch has allocated them."""
+"""Give an operator's outputs their values, or set them unknown, once torch has allocated them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, ledger, offload, references
+from . import aliases, events, offload, references, unknowns
 from .aliases import map_leaves, storage_address, tensors_in
 from .budget import SMALL, budget
 from .operators import Arguments, Operator
@@ -47,13 +47,13 @@ class Call:
     def settle(self) -> None:
         op, outputs = self.op, self.fresh + self.targets
         for tensor in self.fresh:
-            ledger.forget(tensor)
+            unknowns.forget(tensor)
         largest = max((tensor.nbytes for tensor in self.inputs + outputs), default=0)
         if op.name == "copy_" and not self.targets[0].is_cuda:
             self._download()
         elif self._is_upload() and offload.holds_skipped_values(self.inputs[0]):
             self.skip()
-        elif any(map(ledger.is_unknown, self.inputs)):
+        elif any(map(unknowns.is_unknown, self.inputs)):
             self._guess_or_skip()
         elif largest <= SMALL:
             self._compute()
@@ -65,9 +65,9 @@ class Call:
     def skip(self, *, guessed: bool = False) -> None:
         events.record(events.VALUES_SKIPPED)
         for tensor in self.fresh:
-            ledger.mark_unknown(tensor, fresh=True, guessed=guessed)
+            unknowns.set_unknown(tensor, fresh=True, guessed=guessed)
         for tensor in self.targets:
-            ledger.mark_unknown(tensor, fresh=False, guessed=guessed)
+            unknowns.set_unknown(tensor, fresh=False, guessed=guessed)
             if not tensor.is_cuda:  # as when `_foreach_copy_` offloads
                 events.record_read(unknown=True)
 
@@ -81,11 +81,11 @@ class Call:
 
     def _download(self) -> None:
         (source,) = self.inputs
-        events.record_read(unknown=ledger.is_unknown(source))
-        if ledger.is_junk(source):
+        events.record_read(unknown=unknowns.is_unknown(source))
+        if unknowns.is_junk(source):
             offload.receive_zeros(self.targets[0])
         else:
-            self.targets[0].copy_(ledger.current_values(source))
+            self.targets[0].copy_(unknowns.current_values(source))
 
     def _guess_or_skip(self) -> None:
         """Tokens, masks and stopping criteria steer the program, so they are still worked out."""
@@ -99,7 +99,7 @@ class Call:
         )
         if guessed:
             try:
-                for tensor in filter(ledger.is_junk, self.targets):
+                for tensor in filter(unknowns.is_junk, self.targets):
                     aliases.on_host(tensor).zero_()
                 self._evaluate(self._host_arguments())
             except _FAILURES:  # zeros are not valid everywhere
@@ -108,10 +108,10 @@ class Call:
 
     def _defer(self) -> bool:
         (target,) = self.targets
-        ledger.prepare_overwrite(target)
+        unknowns.prepare_overwrite(target)
         arguments = {**self.arguments, "self": aliases.on_host(target)}
         fill = partial(_call_on_host, self.op, arguments, self.seed)
-        deferred = ledger.defer(target, fill)
+        deferred = unknowns.defer(target, fill)
         if deferred and self.op.is_random:
             budget.count_random_fill(storage_address(target))
         return deferred
@@ -119,15 +119,15 @@ class Call:
     def _compute(self) -> None:
         # Inputs first: in `mul(x, 2, out=x)`, overwriting x would drop the fill that it waits for.
         for tensor in self.inputs:
-            ledger.carry_out_fill(tensor)
+            unknowns.carry_out_fill(tensor)
         for tensor in tensors_in([self.arguments[name] for name in self.op.overwritten]):
-            ledger.prepare_overwrite(tensor)
+            unknowns.prepare_overwrite(tensor)
         try:
             self._evaluate(self._host_arguments())
         except _FAILURES as error:
             if self.op.name == "_assert_async" or _FAULTS_IN_THE_DATA.search(str(error)):
                 raise
-            events.record(f"{events.NOT_COMPUTED}{self.op.name}")
+            events.record_not_computed(self.op.name)
             self.skip()
 
     def _host_arguments(self) -> Arguments:
@@ -136,8 +136,8 @@ class Call:
                 return read(value)
             return aliases.CPU if isinstance(value, torch.device) else value
 
-        as_target = partial(convert, ledger.current_values)
-        as_input = partial(convert, ledger.readable_values)
+        as_target = partial(convert, unknowns.current_values)
+        as_input = partial(convert, unknowns.readable_values)
         return {
             name: map_leaves(as_target if name in self.target_names else as_input, value)
             for name, value in self.arguments.items()

@@ -1,15 +1,16 @@
-"""What the value layer did, for whoever reports on a stretch of the program. Imports no torch."""
+"""What the value layer did, for whoever reports on part of the program. Imports no torch."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
 VALUES_SKIPPED = "values skipped"
 READ_SKIPPED_VALUE = "read a skipped value"
 NOT_COMPUTED = "values not computed: "
-STRAY_KERNEL = f"{NOT_COMPUTED}a kernel outside torch's operators"
+_STRAY_WORK = "a kernel outside torch's operators"
+STRAY_KERNEL = NOT_COMPUTED + _STRAY_WORK
 _LAYERS = ("attention", "batch_norm", "convolution", "ctc_loss", "rnn")
 
 Checkpoint = NewType("Checkpoint", int)
@@ -17,6 +18,7 @@ Checkpoint = NewType("Checkpoint", int)
 _clock = itertools.count()
 # Each note with the time it last applied: the log stays bounded however long the run is.
 _last_seen: dict[str, int] = {}
+_uncomputed_work: dict[str, str] = {}  # by its note
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,8 @@ class Activity:
     """The program pulled such a result to the host, and saw a stand-in for it."""
     notes: tuple[str, ...] = ()
     """Short sentences for the result, sorted."""
-
-    @property
-    def not_computable(self) -> list[str]:
-        """The work that was left out for want of a CPU version, which no value limit changes."""
-        return [n.removeprefix(NOT_COMPUTED) for n in self.notes if n.startswith(NOT_COMPUTED)]
+    not_computable: list[str] = field(default_factory=list)
+    """The work that was left out for want of a CPU version, which no value limit changes."""
 
 
 class _Counter(Protocol):
@@ -59,11 +58,17 @@ def since(start: Checkpoint) -> Activity:
         values_skipped=VALUES_SKIPPED in seen,
         read_skipped_value=READ_SKIPPED_VALUE in seen,
         notes=tuple(sorted(seen)),
+        not_computable=sorted(_uncomputed_work[note] for note in seen & _uncomputed_work.keys()),
     )
 
 
 def record(note: str) -> None:
     _last_seen[note] = next(_clock)
+
+
+def record_not_computed(work: str) -> None:
+    _uncomputed_work[NOT_COMPUTED + work] = work
+    record(NOT_COMPUTED + work)
 
 
 def record_read(*, unknown: bool) -> None:
@@ -84,7 +89,7 @@ def record_unmodelled(operator: str, cause: str) -> None:
 
 def record_stray_kernel() -> None:
     record(VALUES_SKIPPED)
-    record(STRAY_KERNEL)
+    record_not_computed(_STRAY_WORK)
 
 
 def watch_stray_kernels(counter: _Counter) -> None:

@@ -8,16 +8,20 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, ledger
+from pytest_gpumem.startup import patches
+
+from . import aliases, events, unknowns
 
 
 def install() -> None:
     for name in ("_to_dlpack", "_to_dlpack_versioned"):
         if export := getattr(torch._C, name, None):
-            setattr(torch._C, name, _with_values(export))
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack  # type: ignore[attr-defined]
+            patches.SIMULATED_CUDA.replace(torch._C, name, _with_values(export))
+    for module in (torch, torch.utils.dlpack):
+        patches.SIMULATED_CUDA.replace(module, "to_dlpack", torch._C._to_dlpack)
     interface = vars(torch.Tensor)["__cuda_array_interface__"]
-    torch.Tensor.__cuda_array_interface__ = property(_with_values(interface.fget))  # type: ignore[assignment]
+    with_values = property(_with_values(interface.fget))
+    patches.SIMULATED_CUDA.replace(torch.Tensor, "__cuda_array_interface__", with_values)
 
 
 def _with_values(export: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,12 +38,12 @@ def _with_values(export: Callable[..., Any]) -> Callable[..., Any]:
 def _hand_over(tensor: torch.Tensor) -> None:
     """Whoever takes a view sees a storage that starts where the view does."""
     with aliases.plain_torch():
-        ledger.carry_out_fill(tensor)
-    unknown, start = ledger.is_unknown(tensor), tensor.data_ptr()
+        unknowns.carry_out_fill(tensor)
+    unknown, start = unknowns.is_unknown(tensor), tensor.data_ptr()
     if unknown:
         events.record(events.READ_SKIPPED_VALUE)
     if start != aliases.storage_address(tensor):
-        ledger.exported.update((start, aliases.storage_address(tensor)))
-        ledger.entries.pop(start, None)
+        unknowns.exported.update((start, aliases.storage_address(tensor)))
+        unknowns.entries.pop(start, None)
         if unknown:
-            ledger.entries[start] = ledger.Unknown(tensor.nbytes)
+            unknowns.entries[start] = unknowns.Unknown(tensor.nbytes)

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from pytest_gpumem.simulator import native
+from pytest_gpumem.startup import patches
 
-from . import aliases, events, gate, ledger
+from . import aliases, dry_run, events, unknowns
 from .aliases import map_leaves, plain_torch, storage_address
 from .evaluate import Call
 from .operators import Arguments, Operator
@@ -29,7 +30,7 @@ class _Recording:
     steps: list[tuple[Operator, Arguments, Any] | Callable[[], object]] = field(
         default_factory=list
     )
-    """An operator with its arguments and result, or a change to the ledger."""
+    """An operator with its arguments and result, or a change to the unknowns."""
     addresses: set[int] = field(default_factory=set)
 
 
@@ -59,22 +60,22 @@ def settle(call: Call) -> None:
     arguments, result = map_leaves(detach, (call.arguments, call.result))
     recording.steps.append((call.op, arguments, result))
     for tensor in call.fresh:
-        ledger.mark_unknown(tensor, fresh=True)
+        unknowns.set_unknown(tensor, fresh=True)
 
 
 def new_storage(tensor: torch.Tensor) -> None:
-    ledger.forget(tensor)
+    unknowns.forget(tensor)
     if capturing():
         captures[-1].steps.append(
-            functools.partial(ledger.entries.pop, storage_address(tensor), None)
+            functools.partial(unknowns.entries.pop, storage_address(tensor), None)
         )
 
 
 def written_by_stray_kernel(tensor: torch.Tensor) -> None:
-    ledger.mark_unknown(tensor, fresh=False)
+    unknowns.set_unknown(tensor, fresh=False)
     if tensor.is_cuda and capturing():
         view = aliases.borrow(tensor, tensor.device, _ANY_SIZE)
-        captures[-1].steps.append(functools.partial(ledger.mark_unknown, view, fresh=False))
+        captures[-1].steps.append(functools.partial(unknowns.set_unknown, view, fresh=False))
 
 
 def install() -> None:
@@ -84,14 +85,14 @@ def install() -> None:
     @functools.wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
-        _recordings[graph] = _Recording(gate.strays.value)
+        _recordings[graph] = _Recording(dry_run.strays.value)
         captures.append(_recordings[graph])
 
     @functools.wraps(end)
     def capture_end(graph: Any) -> None:
         if recording := _recordings.get(graph):
             captures[:] = [other for other in captures if other is not recording]
-            recording.has_strays = gate.strays.value != recording.strays_before
+            recording.has_strays = dry_run.strays.value != recording.strays_before
         end(graph)
 
     @functools.wraps(replay)
@@ -102,14 +103,14 @@ def install() -> None:
             return
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = (generator.initial_seed(), generator.get_offset())
-        with gate.closed():
+        with dry_run.entered():
             replay(graph)
         with plain_torch():
             _replay(_recordings[graph], random_state)
 
-    graph_class.capture_begin = capture_begin
-    graph_class.capture_end = capture_end
-    graph_class.replay = replay_with_values
+    patches.SIMULATED_CUDA.replace(graph_class, "capture_begin", capture_begin)
+    patches.SIMULATED_CUDA.replace(graph_class, "capture_end", capture_end)
+    patches.SIMULATED_CUDA.replace(graph_class, "replay", replay_with_values)
 
 
 def _replay(recording: _Recording, random_state: tuple[int, int]) -> None:

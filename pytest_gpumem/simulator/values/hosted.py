@@ -1,7 +1,7 @@
 """The last resort: run an operator wholly on the CPU, and upload its outputs.
 
 This serves operators whose CUDA code cannot get by without real kernels, such as the sparse ones.
-Their temporaries are never allocated, so each use is marked.
+Their temporaries are never allocated, so each use gets a note.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, ledger, references
+from . import aliases, events, references, unknowns
 from .aliases import map_leaves, plain_torch, tensors_in
 from .budget import DEFAULT_LIMIT, budget
 from .operators import Arguments, Operator
@@ -25,7 +25,7 @@ def run(op: Operator, args: Sequence[Any], kwargs: Arguments, cause: str) -> Any
         device = next((t.device for t in tensors if t.is_cuda), arguments.get("device"))
         targets = tensors_in([arguments[name] for name in op.written])
         parts = [part for tensor in tensors for part in _parts(tensor)]
-        unknown = any(map(ledger.is_unknown, parts))
+        unknown = any(map(unknowns.is_unknown, parts))
         too_large = max((part.nbytes for part in parts), default=0) > _size_limit()
 
         if (unknown or too_large) and op.name.endswith("_") and targets[0].layout == torch.strided:
@@ -40,7 +40,7 @@ def run(op: Operator, args: Sequence[Any], kwargs: Arguments, cause: str) -> Any
         if unknown or too_large:
             events.record(events.VALUES_SKIPPED)
             for tensor in tensors_in(result):
-                ledger.mark_unknown(_parts(tensor)[-1], fresh=False)
+                unknowns.set_unknown(_parts(tensor)[-1], fresh=False)
         return result
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 import torch
 
 from pytest_gpumem.simulator import native
+from pytest_gpumem.startup import patches
 
-from . import events, exports, gate, graphs, kernels, raw_copies, shapes, special
+from . import dry_run, events, exports, graphs, kernels, raw_copies, shapes, special
 from .budget import DEFAULT_LIMIT, SMALL, budget
 from .kernels import Kernel
 
@@ -68,8 +69,9 @@ def install(value_limit: int | None) -> None:
     graphs.install()
     exports.install()
     raw_copies.install()
-    torch._C._cuda_sleep = gate.closed()(torch._C._cuda_sleep)  # a kernel that writes nothing
-    events.watch_stray_kernels(gate.strays)
+    sleep = dry_run.entered()(torch._C._cuda_sleep)  # a kernel that writes nothing
+    patches.SIMULATED_CUDA.replace(torch._C, "_cuda_sleep", sleep)
+    events.watch_stray_kernels(dry_run.strays)
 
 
 def adapt_torchvision() -> None:
@@ -77,7 +79,7 @@ def adapt_torchvision() -> None:
 
 
 def restart() -> None:
-    gate.leave()  # a signal's exception, such as a timeout, can strike just after the gate closes
+    dry_run.leave()  # a timeout's exception can strike just after a dry run begins
     budget.restart()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, gate, graphs, hosted, ledger, shapes
+from . import aliases, dry_run, events, graphs, hosted, shapes, unknowns
 from .aliases import plain_torch, storage_address
 from .evaluate import Call
 from .operators import Arguments, Operator
@@ -63,16 +63,16 @@ def with_values(name: str, native: Kernel) -> Kernel:
             if type(args[position]) in _NUMBERS:
                 native_args = _numbers_as_tensors(op, args)
 
-        nested = gate.enter()
+        nested = dry_run.enter()
         try:
             if op.size_read_back:
                 _answer_size(op, args, kwargs)
             elif op.name == "copy_" and not nested:
-                gate.spare_host()
+                dry_run.spare_host()
             seed = _next_seed(op, args, kwargs) if op.is_random and not nested else None
             result = native(keys, *native_args, **kwargs)
         except BaseException as error:
-            if nested or not (cause := _our_fault(error, gate.leave())):
+            if nested or not (cause := _our_fault(error, dry_run.leave())):
                 # A traceback would keep temporaries alive that a GPU frees as the error unwinds.
                 del args, kwargs, native_args
                 raise
@@ -81,7 +81,7 @@ def with_values(name: str, native: Kernel) -> Kernel:
             return result
         if result is _FAILED:
             return hosted.run(op, args, kwargs, cause)
-        if happened := gate.leave():
+        if happened := dry_run.leave():
             _note_what_happened(op, happened)
 
         if not _skipped_at_once(op, native_args, result):
@@ -100,18 +100,18 @@ def _skipped_at_once(op: Operator, args: Sequence[Any], result: object) -> bool:
     for position in op.read_positions:
         arg = args[position]
         if type(arg) is list:
-            if any(map(ledger.is_unknown, arg)):
+            if any(map(unknowns.is_unknown, arg)):
                 break
-        elif arg is not None and ledger.is_unknown(arg):
+        elif arg is not None and unknowns.is_unknown(arg):
             break
     else:
         return False
     if not (result.is_floating_point() and result.is_cuda):
         return False
     if op.written:
-        ledger.mark_unknown(result, fresh=False)
+        unknowns.set_unknown(result, fresh=False)
     elif size := result.nbytes:
-        ledger.entries[storage_address(result)] = ledger.Unknown(size)
+        unknowns.entries[storage_address(result)] = unknowns.Unknown(size)
     events.record(events.VALUES_SKIPPED)
     return True
 
@@ -120,7 +120,7 @@ def _our_fault(error: BaseException, happened: int) -> str:
     """Why native code failed where it would not on a GPU, or "" if the error is its own."""
     if type(error) not in (RuntimeError, IndexError):
         return ""
-    if happened & gate.READ_DEVICE:  # it checked a result that no kernel had computed
+    if happened & dry_run.READ_DEVICE:  # it checked a result that no kernel had computed
         return shapes.DEPENDS_ON_DATA
     # Torch asserts that a Python number which it has put on the GPU never reaches a Python kernel.
     return "a Python number" if _ASSERTION_IN_BINDINGS.search(str(error)) else ""
@@ -150,14 +150,14 @@ def _answer_size(op: Operator, args: Sequence[Any], kwargs: Arguments) -> None:
     with plain_torch():
         arguments = op.bind(args, kwargs)
         source = arguments[op.read[0]]
-        arguments[op.read[0]] = ledger.readable_values(source)
+        arguments[op.read[0]] = unknowns.readable_values(source)
         try:
             size = op.size_read_back(**arguments)
         except (RuntimeError, IndexError):  # bad arguments: the native code will say so
             return
         if size is not None:
-            gate.answer(size)
-            events.record_read(unknown=ledger.is_unknown(source))
+            dry_run.answer(size)
+            events.record_read(unknown=unknowns.is_unknown(source))
 
 
 def _next_seed(op: Operator, args: Sequence[Any], kwargs: Arguments) -> int | None:
@@ -179,7 +179,7 @@ def _next_seed(op: Operator, args: Sequence[Any], kwargs: Arguments) -> int | No
 
 
 def _note_what_happened(op: Operator, happened: int) -> None:
-    libraries = [name for bit, name in gate.CLOSED_LIBRARIES.items() if happened & bit]
+    libraries = [name for bit, name in dry_run.CLOSED_LIBRARIES.items() if happened & bit]
     for library in libraries:
         events.record_unmodelled(op.name, library)
     if not libraries and op.name not in shapes.READS_ONLY_TO_CHECK:

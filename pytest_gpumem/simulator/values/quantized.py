@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import gate, graphs, kernels
+from . import dry_run, graphs, kernels
 from .aliases import plain_torch
 from .evaluate import Call
 from .operators import Operator
@@ -19,10 +19,10 @@ def install() -> None:
     kernels.replace(names - _BUILT_FROM_OTHERS, kernels.with_values)
     if _QUANTIZE_ROWS in names:
         kernels.replace([_QUANTIZE_ROWS], _quantize_rows)
-        # If this function is renamed, its launch is marked as a stray kernel.
+        # If this function is renamed, its launch is noted as a stray kernel.
         library: Any = getattr(sys.modules.get("bitsandbytes.cextension"), "lib", None)
         if launch := getattr(library, "cint8_vector_quant", None):
-            library.cint8_vector_quant = gate.closed()(launch)
+            library.cint8_vector_quant = dry_run.entered()(launch)
 
 
 def _quantize_rows(name: str, native: kernels.Kernel) -> kernels.Kernel:

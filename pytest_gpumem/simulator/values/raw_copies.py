@@ -1,6 +1,6 @@
 """Copies and fills that no operator makes: a direct `cudaMemcpy`, or a storage that grows.
 
-The stand-in moves the bytes. Just before it does, this brings the ledger into line with them.
+The stand-in moves the bytes. Just before it does, this brings the unknowns into line with them.
 """
 
 from __future__ import annotations
@@ -8,20 +8,22 @@ from __future__ import annotations
 import atexit
 import ctypes
 
-from . import aliases, blocks, events, gate, ledger
+from . import aliases, blocks, dry_run, events, unknowns
 
 
 def install() -> None:
-    gate.raw_copy_listener.value = ctypes.cast(_listener, ctypes.c_void_p).value
+    dry_run.raw_copy_listener.value = ctypes.cast(_listener, ctypes.c_void_p).value
     # A library's destructor may copy once the interpreter has gone.
-    atexit.register(setattr, gate.raw_copy_listener, "value", None)
+    atexit.register(setattr, dry_run.raw_copy_listener, "value", None)
 
 
 @aliases.hide_from_dynamo
 def _before_copy(to: int, origin: int | None, overwritten: int, skipped: int) -> None:
     """`overwritten` counts the unbroken bytes from `to`. A fill has no `origin`."""
     source = _tracked_block(origin) if origin else None
-    unknown = source is not None and isinstance(ledger.entries.get(source.start), ledger.Unknown)
+    unknown = source is not None and isinstance(
+        unknowns.entries.get(source.start), unknowns.Unknown
+    )
     target = blocks.around(to) if unknown or skipped else _tracked_block(to)
     if origin and blocks.of_driver(origin) and not (target or blocks.of_driver(to)):
         events.record_read(unknown=unknown)
@@ -32,17 +34,17 @@ def _before_copy(to: int, origin: int | None, overwritten: int, skipped: int) ->
         return
     if unknown or skipped:
         events.record(events.VALUES_SKIPPED)
-        ledger.entries[target.start] = ledger.Unknown(len(target))
-    elif entry := ledger.entries.get(target.start):
+        unknowns.entries[target.start] = unknowns.Unknown(len(target))
+    elif entry := unknowns.entries.get(target.start):
         if to == target.start and overwritten >= min(entry.extent, len(target)):
-            ledger.entries.pop(target.start, None)
+            unknowns.entries.pop(target.start, None)
         else:
             _carry_out_fill(target)
 
 
 def _tracked_block(pointer: int) -> range | None:
-    """The allocation around `pointer`. Finding it is slow, so the ledger is asked first."""
-    entries = ledger.entries.copy().items()
+    """The allocation around `pointer`. Finding it is slow, so the unknowns is asked first."""
+    entries = unknowns.entries.copy().items()
     if any(start <= pointer < start + entry.extent for start, entry in entries):
         return blocks.around(pointer)
     return None
@@ -50,7 +52,7 @@ def _tracked_block(pointer: int) -> range | None:
 
 def _carry_out_fill(block: range) -> None:
     with aliases.plain_torch():
-        ledger.carry_out_fill_at(block.start, lambda size: size <= len(block))
+        unknowns.carry_out_fill_at(block.start, lambda size: size <= len(block))
 
 
 _listener = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(

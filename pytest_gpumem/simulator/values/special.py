@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, gate, graphs, hosted, ledger
+from . import aliases, dry_run, events, graphs, hosted, unknowns
 from .aliases import plain_torch, storage_address
 from .budget import budget
 from .kernels import Kernel
@@ -17,7 +17,7 @@ from .operators import Operator
 
 
 def allocation(name: str, native: Kernel) -> Kernel:
-    """A new storage must not inherit what the ledger says about its address."""
+    """A new storage must not inherit what the unknowns says about its address."""
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensor = native(keys, *args, **kwargs)
@@ -29,20 +29,20 @@ def allocation(name: str, native: Kernel) -> Kernel:
 
 
 def resize(name: str, native: Kernel) -> Kernel:
-    """Growing moves a storage, and its contents and its entry in the ledger move with it."""
+    """Growing moves a storage, and its contents and its entry in the unknowns move with it."""
 
     def kernel(keys: Any, /, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         before = storage_address(tensor)
-        if isinstance(ledger.entries.get(before), ledger.Deferred):
+        if isinstance(unknowns.entries.get(before), unknowns.Deferred):
             with plain_torch():
-                ledger.carry_out_fill(tensor)
-        entry = ledger.entries.get(before)
-        with gate.closed() if ledger.is_junk(tensor) else nullcontext():
+                unknowns.carry_out_fill(tensor)
+        entry = unknowns.entries.get(before)
+        with dry_run.entered() if unknowns.is_junk(tensor) else nullcontext():
             result = native(keys, tensor, *args, **kwargs)
         if storage_address(tensor) != before:
             graphs.new_storage(tensor)
             if entry:
-                ledger.entries[storage_address(tensor)] = entry
+                unknowns.entries[storage_address(tensor)] = entry
         return result
 
     return kernel
@@ -53,18 +53,18 @@ def returns_number(name: str, native: Kernel) -> Kernel:
     op = Operator(name)
 
     def kernel(keys: Any, /, *tensors: torch.Tensor) -> Any:
-        if gate.enter():
+        if dry_run.enter():
             return native(keys, *tensors)
         try:
             native(keys, *tensors)
         finally:
-            gate.leave()
+            dry_run.leave()
         with plain_torch():
-            unknown = any(map(ledger.is_unknown, tensors))
+            unknown = any(map(unknowns.is_unknown, tensors))
             events.record_read(unknown=unknown)
             if unknown and len(tensors) > 1:  # comparing gigabytes of zeros would prove nothing
                 return False
-            return op.overload(*map(ledger.readable_values, tensors))
+            return op.overload(*map(unknowns.readable_values, tensors))
 
     return kernel
 

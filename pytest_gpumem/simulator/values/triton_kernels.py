@@ -1,7 +1,7 @@
 """Nothing computes a Triton kernel, so the tensors that it would write become unknown.
 
 The stand-in counts each launch as a stray kernel. If Triton or Inductor changes beyond what this
-module knows, that mark remains.
+module knows, that note remains.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from pytest_gpumem.startup import patches
 
 from . import aliases, graphs
 
@@ -58,7 +60,7 @@ def _after_launch(launcher: Any, written: Callable[..., list[torch.Tensor]]) -> 
         return
 
     @functools.wraps(run)
-    def run_and_mark(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run_and_note(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = run(self, *args, **kwargs)
         with aliases.plain_torch():
             try:
@@ -69,7 +71,7 @@ def _after_launch(launcher: Any, written: Callable[..., list[torch.Tensor]]) -> 
                 graphs.written_by_stray_kernel(tensor)
         return result
 
-    launcher.run = run_and_mark
+    patches.SIMULATED_CUDA.replace(launcher, "run", run_and_note)
 
 
 def _tensors(args: Iterable[Any]) -> list[torch.Tensor]:

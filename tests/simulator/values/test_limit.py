@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from pytest_gpumem.data.sizes import GiB, MiB
 from pytest_gpumem.simulator import values
 from pytest_gpumem.simulator.values import events
-from pytest_gpumem.sizes import GiB, MiB
 
 pytestmark = pytest.mark.fresh_process
 

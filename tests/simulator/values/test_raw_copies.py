@@ -5,9 +5,9 @@ import ctypes
 import pytest
 import torch
 
+from pytest_gpumem.data.sizes import GiB, MiB
 from pytest_gpumem.simulator import native
 from pytest_gpumem.simulator.values import events
-from pytest_gpumem.sizes import GiB, MiB
 
 pytestmark = pytest.mark.fresh_process
 

@@ -1,0 +1,1 @@
+"""What a run and its tests ask for: options, ini keys and markers."""

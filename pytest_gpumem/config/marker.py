@@ -1,0 +1,42 @@
+"""Which tests are measured. What their markers ask for is read in spec.py."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import pytest
+
+from pytest_gpumem.config.options import settings_key
+
+NAME = "gpumem"
+KEYWORDS = (
+    "model, quant, max_peak, max_residual, max_collected, max_reserved, max_non_torch, "
+    "max_imbalance, estimate, max_undershoot, max_overshoot, tolerance, baseline, isolate, gpus"
+)
+HELP = (
+    f"{NAME}({KEYWORDS}): measure this test's GPU memory, "
+    "and compare it with its baseline and the limits given."
+)
+
+
+def is_measured(item: pytest.Item) -> bool:
+    # Asked about every test of every run, so without the generators of `get_closest_marker`.
+    node: Any = item
+    while node is not None:
+        for mark in node.own_markers:
+            if mark.name == NAME:
+                return True
+        node = node.parent
+    return uses_fixture(item) or item.config.stash[settings_key].measure_all
+
+
+def uses_fixture(item: pytest.Item) -> bool:
+    return NAME in getattr(item, "fixturenames", ())
+
+
+def stable_nodeid(item: pytest.Item) -> str:
+    """Before 3.9, xdist's loadgroup mode appends "@group"."""
+    if item.get_closest_marker("xdist_group"):
+        return re.sub(r"@[^\]:]*\Z", "", item.nodeid)
+    return item.nodeid

@@ -1,0 +1,121 @@
+"""From a test's markers and parameters to what is asked of it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpumem.checks.keywords import (
+    CHECK_PARSERS,
+    Checks,
+    KeywordError,
+    Parser,
+    parse_count,
+    parse_flag,
+    parse_keywords,
+)
+from pytest_gpumem.config.marker import KEYWORDS, NAME, stable_nodeid
+from pytest_gpumem.config.options import Settings, settings_key
+
+
+@dataclass(frozen=True)
+class Spec:
+    nodeid: str
+    path: str
+    line: int | None  # counted from 1
+    checks: Checks
+    parameters: Mapping[str, object]
+    model: str | None
+    quant: str | None
+    isolate: bool = False
+    gpus: int | None = None
+
+    @property
+    def estimate_arguments(self) -> dict[str, object]:
+        """What an estimate function may name: the parameters, and however the test is filed."""
+        filed = {"model": self.model, "quant": self.quant}
+        return {name: value for name, value in filed.items() if value} | dict(self.parameters)
+
+
+class _Merged(NamedTuple):
+    """What some marks say together. Thousands of tests may have the same ones."""
+
+    marks: list[pytest.Mark]  # kept, so that no other mark gets their ids
+    keywords: dict[str, Any]
+    checks: Checks
+
+
+_spec_key = pytest.StashKey[Spec]()
+_merged_key = pytest.StashKey[dict[tuple[int, ...], _Merged]]()
+
+
+def _parse_name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{value!r} is not a name; give text such as 'llama-2-7b' or 'nf4'")
+    return str.__str__(value)
+
+
+_PARSERS: dict[str, Parser] = {
+    "model": _parse_name,
+    "quant": _parse_name,
+    **CHECK_PARSERS,
+    "isolate": parse_flag,
+    "gpus": parse_count,
+}
+
+
+def spec_of(item: pytest.Item) -> Spec:
+    """Raises a UsageError that names the test if a marker is not valid."""
+    if _spec_key not in item.stash:
+        item.stash[_spec_key] = _read(item, item.config.stash[settings_key])
+    return item.stash[_spec_key]
+
+
+def _read(item: pytest.Item, settings: Settings) -> Spec:
+    path, line, _ = item.location
+    path, line = path.replace(os.sep, "/"), None if line is None else line + 1
+    # Farthest first. A parameter's own marks are nearer than the function's, yet listed after.
+    callspec = getattr(item, "callspec", None)
+    of_parameters = [mark for mark in getattr(callspec, "marks", ()) if mark.name == NAME]
+    marks = [*reversed(list(item.iter_markers(NAME))), *of_parameters]
+    merged, key = item.config.stash.setdefault(_merged_key, {}), tuple(map(id, marks))
+    if key not in merged:
+        try:
+            merged[key] = _merge(marks, settings)
+        except KeywordError as error:
+            where = f"{path}:{line}" if line else path
+            raise pytest.UsageError(f"{where}: gpumem marker of {item.nodeid}: {error}") from None
+
+    _, given, checks = merged[key]
+    parameters = getattr(callspec, "params", {})
+    return Spec(
+        nodeid=stable_nodeid(item),
+        path=path,
+        line=line,
+        checks=checks,
+        parameters=parameters,
+        model=given.get("model") or _named_by(parameters, settings.model_params),
+        quant=given.get("quant") or _named_by(parameters, settings.quant_params),
+        isolate=given.get("isolate", False),
+        gpus=given.get("gpus"),
+    )
+
+
+def _merge(marks: list[pytest.Mark], settings: Settings) -> _Merged:
+    keywords: dict[str, Any] = {}
+    for mark in marks:
+        if mark.args:
+            raise KeywordError(f"it takes keywords only: {KEYWORDS}")
+        keywords |= parse_keywords(mark.kwargs, _PARSERS)
+    given = {name: value for name, value in keywords.items() if value is not None}
+    checks = {name: value for name, value in given.items() if name in CHECK_PARSERS}
+    return _Merged(marks, given, Checks(**{"tolerance": settings.tolerance, **checks}))
+
+
+def _named_by(parameters: Mapping[str, object], names: tuple[str, ...]) -> str | None:
+    values = (parameters.get(name) for name in names)
+    return next((_parse_name(v) for v in values if isinstance(v, str) and v.strip()), None)

@@ -1,0 +1,1 @@
+"""pytest's hooks: around each test, and at the end of a run."""

@@ -1,0 +1,179 @@
+"""Gathers results from test reports, and is the only part that writes anything."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Generator
+from importlib import metadata
+from typing import Any
+
+import pytest
+
+from pytest_gpumem import baselines, simulator
+from pytest_gpumem.baselines.update import some_of
+from pytest_gpumem.config.options import Settings
+from pytest_gpumem.data import results
+from pytest_gpumem.data.results import Result, Results
+from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.report import ReportError, overview, terminal, write_report
+from pytest_gpumem.report.annotations import github_annotations
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, settings: Settings, survey: Survey) -> None:
+        self._config = config
+        self._settings = settings
+        self._survey = survey
+        self._results: list[Result] = []
+        self._passed: set[str] = set()
+        self._messages: list[str] = []
+        self._errors: list[str] = []
+
+    def add_result(self, result: Result) -> None:
+        """For a test that gave no report."""
+        self._results.append(result)
+
+    def add_error(self, error: str) -> None:
+        """Fail the run, and say why in the summary."""
+        self._errors.append(error)
+
+    def pytest_report_header(self) -> str | None:
+        if simulation := simulator.active():
+            return f"gpumem: simulating {simulation.count} x {simulation.card.name}"
+        return None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if result := getattr(report, "gpumem", None):
+            self._results.append(result)
+        elif self._settings.strict and report.when == "call" and report.passed:
+            self._passed.add(report.nodeid)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        shares_our_disk = spec.popen and not spec.chdir and not spec.via
+        folder = self._settings.baselines
+        node.workerinput["gpumem_baselines"] = {
+            "folder": str(folder),
+            "copies": None if shares_our_disk else baselines.Store(folder).copies(),
+        }
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._survey.merge(getattr(node, "workeroutput", {}).get("gpumem_survey"))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        tests = self._tests()
+        if self._survey.usage_errors:
+            self._errors += self._survey.usage_errors
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+            return
+        self._change_baselines(tests, session)
+        if not (self._only_looked() or session.exitstatus == pytest.ExitCode.USAGE_ERROR):
+            self._write_reports(tests)
+            if self._settings.strict and not self._settings.report_only:
+                self._require_a_gated_test(tests)
+            self._say_what_was_not_gated(tests)
+        if self._errors and session.exitstatus in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    # Innermost, so that its place in the summary does not depend on when it was registered.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        yield
+        tests = self._tests()
+        if not (tests or self._messages or self._errors):
+            return
+        terminalreporter.section(terminal.title(tests))
+        for line in terminal.summary_lines(tests, everything=self._config.option.verbose > 0):
+            terminalreporter.line(line)
+        for message in self._messages:
+            terminalreporter.line(message)
+        for error in self._errors:
+            terminalreporter.line(f"ERROR: {error}", red=True, bold=True)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            for line in github_annotations(tests, self._settings.root):
+                terminalreporter.line(line)
+        terminalreporter.line(f"gpumem: {terminal.counts(tests)}", bold=True)
+
+    def _tests(self) -> list[Result]:
+        """The last attempt of each, in an order that neither shuffling nor xdist can change."""
+        latest = {(result["nodeid"], result["gpu"] or ""): result for result in self._results}
+        return sorted(
+            latest.values(), key=lambda t: (t["path"], t["line"] or 0, t["nodeid"], t["gpu"] or "")
+        )
+
+    def _only_looked(self) -> bool:
+        options = (
+            "collectonly",
+            "showfixtures",
+            "show_fixtures_per_test",
+            "setuponly",
+            "setupplan",
+        )
+        return any(getattr(self._config.option, name, False) for name in options)
+
+    def _change_baselines(self, tests: list[Result], session: pytest.Session) -> None:
+        settings = self._settings
+        if not (settings.update_baselines or settings.prune_baselines):
+            return
+        changes = baselines.update(tests if settings.update_baselines else [], settings.baselines)
+        if settings.update_baselines and tests and all(t["peak"] is None for t in tests):
+            changes.errors.append("no baseline was recorded, since nothing was measured")
+        if settings.prune_baselines:
+            if refusal := self._survey.why_incomplete(session):
+                changes.errors.append(f"--gpumem-prune-baselines refused: {refusal}")
+            else:
+                suite, gpus = self._survey.suite, self._survey.gpus
+                baselines.prune(suite, gpus, settings.baselines, settings.root, changes)
+        self._messages.append(str(changes))
+        self._errors += changes.errors
+
+    def _write_reports(self, tests: list[Result]) -> None:
+        if not self._settings.reports:
+            return
+        document: Results = {
+            "format": results.FORMAT,
+            "environment": _environment(tests),
+            "tests": tests,
+        }
+        for kind, path in self._settings.reports.items():
+            try:
+                write_report(kind, document, path)
+                self._messages.append(f"wrote {path}")
+            except ReportError as error:
+                self._errors.append(str(error))
+
+    def _say_what_was_not_gated(self, tests: list[Result]) -> None:
+        if self._settings.report_only and tests:
+            self._messages.append("report-only: no check failed a test")
+        if unmeasured := self._passed - {test["nodeid"] for test in tests}:
+            recorded = baselines.Store(self._settings.baselines).nodeids(overview.cards(tests))
+            if forgotten := sorted(unmeasured & recorded):
+                self._messages.append(
+                    f"not measured, though they have a baseline: {some_of(forgotten)}; "
+                    "mark them, or pass --gpumem-all"
+                )
+
+    def _require_a_gated_test(self, tests: list[Result]) -> None:
+        if not any(test["gated"] for test in tests):
+            self._errors.append(
+                "--gpumem-strict: this run gated no test; "
+                "none was measured and compared with a baseline or a limit"
+            )
+
+
+def _environment(tests: list[Result]) -> dict[str, Any]:
+    simulation = simulator.active()
+    return {
+        **next((test["environment"] for test in tests if test["environment"]), {}),
+        "python": platform.python_version(),
+        "pytest": pytest.__version__,
+        "pytest-gpumem": metadata.version("pytest-gpumem"),
+        "gpus": overview.cards(tests),
+        "simulated": simulation.spec if simulation else None,
+    }

@@ -1,0 +1,29 @@
+"""Saves a failed test's allocator history, for PyTorch's memory viewer."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.trace import Trace
+
+
+def save(item: pytest.Item, trace: Trace) -> str:
+    """Return a note that says where it is, or why it is not."""
+    digest = hashlib.sha256(item.nodeid.encode(errors="replace")).hexdigest()[:8]
+    stem = re.sub(r"[^\w.-]+", "-", item.name, flags=re.ASCII).strip("-")[:80]
+    cache, root = getattr(item.config, "cache", None), item.config.rootpath
+    try:
+        folder = cache.mkdir("gpumem") if cache else Path(tempfile.mkdtemp(prefix="gpumem-"))
+        path = folder / f"{stem}-{digest}.pickle"
+        trace.save_snapshot(path)
+    except OSError as error:
+        return f"the snapshot could not be saved: {error}"
+    shown = path.relative_to(root) if path.is_relative_to(root) else path
+    return f"snapshot for https://pytorch.org/memory_viz: {shown}"

@@ -1,0 +1,75 @@
+"""Fixtures wider than one test are charged to themselves, whichever test happens to come first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpumem.measure.measurement import Measurement, Needs
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.meter import Meter
+    from pytest_gpumem.measure.section import OpenSection
+
+
+class WideFixtures:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._live: dict[pytest.FixtureDef[Any], Measurement] = {}
+        self._got: dict[pytest.FixtureDef[Any], list[pytest.FixtureDef[Any]]] = {}
+        """The fixtures behind each one that a later user's own record would not show."""
+        self._teardown: OpenSection | None = None
+
+    def before_any_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> None:
+        self.end_teardown()
+        if fixturedef.argname in fixturedef.argnames:
+            self._got[fixturedef] = [request._fixture_defs[fixturedef.argname]]
+
+    @contextlib.contextmanager
+    def measuring(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> Iterator[None]:
+        got, get = self._got.setdefault(fixturedef, []), request.getfixturevalue
+
+        def get_and_note(argname: str) -> Any:
+            __tracebackhide__ = True
+            value = get(argname)
+            if argname in request._fixture_defs:  # "request" itself is not
+                got.append(request._fixture_defs[argname])
+            return value
+
+        request.getfixturevalue = get_and_note
+        span = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
+        try:
+            yield
+        finally:
+            del request.getfixturevalue
+            self._live[fixturedef] = self._meter.close(span)
+
+    def begin_teardown(self, fixturedef: pytest.FixtureDef[Any], during_test: bool) -> None:
+        self._live.pop(fixturedef, None)
+        self._got.pop(fixturedef, None)
+        # A new parameter replaces the fixture inside the next test's setup. pytest drops the old
+        # value after the last hook of its teardown, so the pause lasts until the next setup.
+        if during_test and self._teardown is None:
+            self._teardown = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
+        self._meter.suspect_garbage()
+
+    def end_teardown(self) -> None:
+        if self._teardown:
+            self._meter.suspect_garbage()
+            self._meter.close(self._teardown)
+            self._teardown = None
+
+    def used_by(self, item: pytest.Item) -> list[Measurement]:
+        """Those that it got through `getfixturevalue` or an override are included."""
+        found = list(fixtures_of(item).values())
+        for fixturedef in found:  # it grows meanwhile
+            found += [other for other in self._got.get(fixturedef, ()) if other not in found]
+        return [self._live[each] for each in dict.fromkeys(found) if each in self._live]
+
+
+def fixtures_of(item: pytest.Item) -> dict[str, pytest.FixtureDef[Any]]:
+    """pytest has no public record of the fixtures that a test really got."""
+    return getattr(getattr(item, "_request", None), "_fixture_defs", {})

@@ -1,0 +1,70 @@
+"""Registers the other plugins that this process needs. Imports no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+from pytest_gpumem import parallel, simulator
+from pytest_gpumem.baselines import Store
+from pytest_gpumem.config.options import settings_key
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.hooks.controller import Controller
+from pytest_gpumem.hooks.runner import Runner
+from pytest_gpumem.hooks.survey import Survey
+
+
+def prepare_process(config: pytest.Config, simulate: str | None, value_limit: int | None) -> None:
+    parallel.start_worker(config)
+    if simulate is not None:
+        try:
+            simulator.activate(simulate, value_limit=value_limit)
+        except simulator.SimulatorError as error:
+            raise pytest.UsageError(f"--gpumem-simulate={simulate}: {error}") from None
+
+
+class Wiring:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._is_worker = hasattr(config, "workerinput")
+        self._survey = Survey()
+        self._settings = parallel.with_controllers_flags(config.stash[settings_key], config)
+        config.stash[settings_key] = self._settings
+        if sent := parallel.from_controller(config).get("gpumem_baselines"):
+            self._store = Store(Path(sent["folder"]), sent["copies"])
+        else:
+            self._store = Store(self._settings.baselines)
+        if self._settings.prune_baselines:
+            config.pluginmanager.register(self._survey, "gpumem-survey")
+        if not (self._is_worker or parallel.is_isolated_process(config)):
+            controller = Controller(config, self._settings, self._survey)
+            config.pluginmanager.register(controller, "gpumem-controller")
+            parallel.register_for_controller(config, controller)
+
+    def add_tests(self, measured: list[pytest.Item], items: list[pytest.Item]) -> None:
+        """`items` is all that will run, and is emptied if a marker is not valid."""
+        try:
+            for item in measured:
+                spec_of(item)
+        except pytest.UsageError as error:
+            if not self._is_worker:
+                raise
+            # A worker that raises here only crashes; the controller can say why.
+            self._survey.usage_errors.append(str(error))
+            items.clear()
+            return
+        self.runner()
+        parallel.register_for_tests(self._config, measured, self._store)
+
+    def runner(self) -> Runner:
+        plugins = self._config.pluginmanager
+        runner: Runner | None = plugins.get_plugin("gpumem-runner")
+        if runner is None:
+            runner = Runner(self._config, self._settings, self._store)
+            plugins.register(runner, "gpumem-runner")
+        return runner
+
+    def pytest_sessionfinish(self) -> None:
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["gpumem_survey"] = self._survey.to_data()

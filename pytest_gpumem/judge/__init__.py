@@ -1,0 +1,1 @@
+"""Measurements, baseline and outcome in; verdict and failures out. No torch, no pytest."""

@@ -1,0 +1,155 @@
+"""Adding several processes' steps into one."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pytest_gpumem.measure.measurement import ProcessFigures
+from pytest_gpumem.measure.steps import Step, Tally
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int
+    command: str
+    started: float = -math.inf
+
+    def __str__(self) -> str:
+        return f"process {self.pid} ({self.command})"
+
+
+@dataclass
+class Contribution:
+    """What one process did between two boundaries."""
+
+    process: Process
+    steps: dict[int, Step] = field(default_factory=dict)
+    ended: float = math.inf
+    notes: list[str] = field(default_factory=list)
+    unknown: dict[str, str] = field(default_factory=dict)
+    lower_bound: bool = False
+    logs: list[dict[str, Any]] = field(default_factory=list)
+    """While tracing: its allocator's history, as `traces.pack` made it."""
+
+
+@dataclass
+class _Account:
+    tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    notes: dict[str, None] = field(default_factory=dict)
+    unknown: dict[str, str] = field(default_factory=dict)
+
+
+class _Life(NamedTuple):
+    started: float
+    ended: float
+    step: Step
+
+
+class Accounts:
+    """One section's totals for each process, kept from the moment that it meets a child."""
+
+    def __init__(self, own_so_far: dict[int, Tally]) -> None:
+        self._self = Process(os.getpid(), "pytest")
+        self._accounts: defaultdict[Process, _Account] = defaultdict(_Account)
+        self.own = self._accounts[self._self].tallies
+        self.own.update({d: dataclasses.replace(tally) for d, tally in own_so_far.items()})
+
+    def add(
+        self, own: dict[int, Step], contributions: list[Contribution]
+    ) -> dict[int, tuple[Step, bool]]:
+        """Each device's step for all processes, and whether it sums separate peaks."""
+        lives: defaultdict[int, list[_Life]] = defaultdict(list)
+        for contribution in (Contribution(self._self, own), *contributions):
+            account = self._accounts[contribution.process]
+            account.notes.update(dict.fromkeys(contribution.notes))
+            account.unknown = contribution.unknown | account.unknown
+            for device in sorted({*contribution.steps, *account.tallies}):
+                step, tally = contribution.steps.get(device, Step()), account.tallies[device]
+                if contribution.ended != math.inf:
+                    step = _released(step, tally)
+                tally.add(step)
+                lives[device].append(_Life(contribution.process.started, contribution.ended, step))
+        return {device: _together(on_device) for device, on_device in lives.items()}
+
+    def figures(self) -> list[ProcessFigures]:
+        """The processes that have something to show, oldest first; none unless a child has."""
+        shown = []
+        for process in sorted(self._accounts, key=lambda process: process.started):
+            account = self._accounts[process]
+            devices = {d: tally.figures(account.unknown) for d, tally in account.tallies.items()}
+            devices = {d: figures for d, figures in sorted(devices.items()) if figures.moved}
+            notes = list(account.notes)
+            if why := account.unknown.get("peak"):
+                notes.append(f"not measured: {why}")
+            if devices or notes:
+                shown.append(ProcessFigures(process.pid, process.command, devices, notes))
+        return shown if any(process.pid != self._self.pid for process in shown) else []
+
+    def notes(self) -> list[str]:
+        accounts = self._accounts.items()
+        return [f"{process}: {note}" for process, account in accounts for note in account.notes]
+
+
+def _released(step: Step, tally: Tally) -> Step:
+    """A process's last step. It gives back what this section saw it take and no more, since the
+    end of an older server would otherwise hide a leak."""
+    non_torch = step.non_torch_change
+    return dataclasses.replace(
+        step,
+        change=-tally.level,
+        reserved_change=-tally.reserved_level,
+        non_torch_rise=max(step.non_torch_rise, non_torch or 0),
+        non_torch_change=None if non_torch is None else -tally.non_torch_level,
+    )
+
+
+def _together(lives: list[_Life]) -> tuple[Step, bool]:
+    steps = [life.step for life in lives]
+    active = [life for life in lives if dataclasses.replace(life.step, in_use=False) != Step()]
+    in_use = any(step.in_use for step in steps)
+    if len(active) < 2:
+        return dataclasses.replace(active[0].step if active else Step(), in_use=in_use), False
+
+    def highest(rise: Callable[[Step], int], change: Callable[[Step], int]) -> tuple[int, float]:
+        """The most that the processes can have held at once, and a moment when they all lived."""
+
+        def level_at(moment: float) -> int:
+            begun = (life for life in active if life.started <= moment)
+            return sum(rise(step) if moment <= end else change(step) for _, end, step in begun)
+
+        moments = [life.started for life in active] + [math.inf]
+        return max((max(level_at(moment), 0), moment) for moment in moments)
+
+    rise, moment = highest(lambda s: s.rise, lambda s: s.change)
+    without, _ = highest(lambda s: s.rise_without_workspaces or 0, lambda s: s.change)
+    reserved, _ = highest(lambda s: s.reserved_rise, lambda s: s.reserved_change)
+    non_torch, _ = highest(
+        lambda s: max(s.non_torch_rise, s.non_torch_change or 0), lambda s: s.non_torch_change or 0
+    )
+    non_torch_changes = [s.non_torch_change for s in steps]
+    withouts = [s.rise_without_workspaces for s in steps]
+    total = Step(
+        rise=rise,
+        rise_without_workspaces=None if None in withouts else without,
+        change=sum(s.change for s in steps),
+        collected=sum(s.collected for s in steps),
+        reserved_rise=reserved,
+        reserved_change=sum(s.reserved_change for s in steps),
+        non_torch_rise=non_torch,
+        non_torch_change=(
+            None if None in non_torch_changes else sum(filter(None, non_torch_changes))
+        ),
+        in_use=in_use,
+        failed_allocations=sum(s.failed_allocations for s in steps),
+    )
+    # The sum is certain unless one process rose and another fell back from its highest.
+    alive = [step for started, ended, step in active if started <= moment <= ended]
+    pairs = itertools.permutations(alive, 2)
+    return total, any(one.rise and other.rise > other.change for one, other in pairs)

@@ -1,0 +1,118 @@
+"""A section is the sum of the steps that were cut while it was active."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.measure.children.totals import Accounts, Contribution
+from pytest_gpumem.measure.children.traces import ChildTraces
+from pytest_gpumem.measure.measurement import Measurement, Needs
+from pytest_gpumem.measure.probe import Cut
+from pytest_gpumem.measure.steps import Step, Tally
+from pytest_gpumem.measure.trace import Trace
+
+
+@dataclass(eq=False)
+class OpenSection:
+    """A stretch that is being measured."""
+
+    measurement: Measurement
+    needs: Needs
+    trace: Trace | None = None
+    paused: list[OpenSection] = field(default_factory=list)
+    """The sections that wait for this one to end, and are charged nothing meanwhile."""
+    tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """Of all processes together."""
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    unknown: dict[str, str] = field(default_factory=dict)
+    """Why each figure that could not be had is missing."""
+    expected_failures: int = 0
+    _accounts: Accounts | None = None
+    _child_traces: ChildTraces | None = None
+    _summed: dict[int, bool] = field(default_factory=dict)
+
+    def start_tracing(self, root: Path) -> None:
+        self.needs = replace(self.needs, trace=True)
+        self.trace, self._child_traces = Trace(root), ChildTraces(root)
+
+    def add(self, cut: Cut, contributions: list[Contribution], start: float, end: float) -> None:
+        self.notes.update(dict.fromkeys(cut.notes))
+        if self.needs.peak_without_workspaces:
+            self.notes.update(dict.fromkeys(cut.workspace_notes))
+        self.unknown.update(cut.unknown)
+        if self.trace:
+            self.trace.add(cut.logs)
+            self.notes.update({f"trace incomplete: {log.gap}": None for log in cut.logs if log.gap})
+        for contribution in contributions:
+            for figure, why in contribution.unknown.items():
+                self.unknown.setdefault(figure, f"{contribution.process}: {why}")
+        for device, step in self._with_children(cut.steps, contributions).items():
+            self._draw(device, step, start, end)
+            self.tallies[device].add(step)
+
+    def release(self, gone: list[Contribution]) -> None:
+        """Take note of children that ended while this section was paused."""
+        if self._accounts:
+            for device, step in self._with_children({}, gone).items():
+                self.tallies[device].add(step)
+
+    def own_level(self, device: int) -> int:
+        """How far this process's own level has moved."""
+        return (self._accounts.own if self._accounts else self.tallies)[device].level
+
+    def fill_in(self, now: float) -> Measurement:
+        """Bring the measurement up to date."""
+        measurement = self.measurement
+        measurement.ended, measurement.pending = now, False
+        measurement.devices = {d: tally.figures(self.unknown) for d, tally in self.tallies.items()}
+        measurement.processes = self._accounts.figures() if self._accounts else []
+        measurement.unknown = dict(self.unknown)
+        if self.trace and self._child_traces:
+            measurement.trace = self._child_traces.merged_with(self.trace.summary())
+            untraced = self._child_traces.untraced
+            self.notes.update({f"trace incomplete: it misses lines of {p}": None for p in untraced})
+        failed_allocations = sum(tally.failed_allocations for tally in self.tallies.values())
+        measurement.failed_allocations = failed_allocations - self.expected_failures
+        measurement.notes = [
+            *self.notes,
+            *(self._accounts.notes() if self._accounts else []),
+            *(
+                f"the peak on cuda:{device} is a sum of separate peaks, which need not coincide"
+                for device, summed in self._summed.items()
+                if summed
+            ),
+            *(
+                f"dipped {format_size(-tally.lowest)} below its start on cuda:{device}: "
+                "freeing older memory can hide a peak or a leak"
+                for device, tally in self.tallies.items()
+                if tally.lowest < 0
+            ),
+        ]
+        return measurement
+
+    def _with_children(
+        self, own: dict[int, Step], contributions: list[Contribution]
+    ) -> dict[int, Step]:
+        if not (contributions or self._accounts):
+            return own
+        if self._child_traces:
+            self._child_traces.add(contributions)
+        self._accounts = self._accounts or Accounts(self.tallies)
+        together = self._accounts.add(own, contributions)
+        for device, (step, summed) in together.items():
+            if self.tallies[device].level + step.rise > self.tallies[device].peak:
+                self._summed[device] = summed
+        return {device: step for device, (step, _) in together.items()}
+
+    def _draw(self, device: int, step: Step, start: float, end: float) -> None:
+        level = self.tallies[device].level
+        if step.rise or step.change or level:
+            outline = step.outline or [(step.rise, step.change)]
+            width = (end - start) / len(outline)
+            self.measurement.timeline.setdefault(device, []).extend(
+                [start + i * width, start + (i + 1) * width, level + top, level + last]
+                for i, (top, last) in enumerate(outline)
+            )

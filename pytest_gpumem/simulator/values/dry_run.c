@@ -1,0 +1,58 @@
+/* Tells the stand-in when a thread is inside an operator whose values Python computes.
+ * There, native code runs for its allocations alone and must leave memory untouched. */
+#include "dry_run.h"
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+static __thread struct {
+    int inside, events, answered, spare_host;
+    int64_t answer;
+} dry_run;
+
+/* Kernels launched outside any operator: nobody computes what they would have written. */
+long gpumem_values_strays;
+
+/* Told of each copy or fill that no operator makes, before it happens (see raw_copies.py). */
+void (*gpumem_values_raw_copy)(void *to, const void *from, size_t overwritten, int skipped);
+
+/* Returns 1, and changes nothing, if this thread is inside an operator already. */
+int gpumem_values_enter(void) {
+    if (dry_run.inside) return 1;
+    dry_run.inside = 1;
+    dry_run.events = dry_run.answered = dry_run.spare_host = 0;
+    return 0;
+}
+
+int gpumem_values_leave(void) {
+    dry_run.inside = 0;
+    return dry_run.events;
+}
+
+/* The number that torch is about to read back from the device, to size an allocation. */
+void gpumem_values_answer(int64_t answer) {
+    dry_run.answered = 1;
+    dry_run.answer = answer;
+}
+
+/* The operator is a copy, whose destination on the host Python fills afterwards. */
+void gpumem_values_spare_host(void) { dry_run.spare_host = 1; }
+
+void gpumem_values_report(int event) { dry_run.events |= event; }
+
+void gpumem_values_launched(void) {
+    if (!dry_run.inside) __atomic_fetch_add(&gpumem_values_strays, 1, __ATOMIC_RELAXED);
+}
+
+int gpumem_values_withholds(void *host_destination, size_t size) {
+    if (!dry_run.inside) return 0;
+    if (host_destination && size && !dry_run.spare_host) {
+        memset(host_destination, 0, size);
+        if (dry_run.answered)
+            memcpy(host_destination, &dry_run.answer, size < 8 ? size : 8);
+        else
+            dry_run.events |= READ_DEVICE;
+    }
+    return 1;
+}

@@ -1,0 +1,188 @@
+"""Every change that this package makes to other people's code or to the environment.
+
+A change goes through its `Patch`, which refuses a target that is not listed here and knows how to
+undo it. Every Python child of a run imports this, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+ALL: list[Patch] = []
+
+_ABSENT = object()
+_holders = 0
+
+
+class Patch:
+    """The changes made for one purpose. A target that starts with $ is an environment variable."""
+
+    def __init__(self, *targets: str, for_life: bool = False) -> None:
+        self.targets = targets
+        self.for_life = for_life
+        self._undo_steps: list[Callable[[], object]] = []
+        ALL.append(self)
+
+    @property
+    def applied(self) -> bool:
+        return bool(self._undo_steps)
+
+    def replace(self, owner: object, name: str, replacement: object) -> None:
+        self._require_listed(name)
+        original = vars(owner).get(name, _ABSENT)
+
+        def restore() -> None:
+            # Whoever has since wrapped our replacement still calls it, so it must stay.
+            if vars(owner).get(name) is not replacement:
+                return
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+        setattr(owner, name, replacement)
+        self.on_undo(restore)
+
+    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """Route calls of `owner.name`, if there is one, through `around(original, ...)`."""
+        import functools
+
+        if (original := getattr(owner, name, None)) is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return around(original, *args, **kwargs)
+
+        self.replace(owner, name, wrapper)
+
+    def set_variable(self, name: str, value: str | None) -> None:
+        """Set an environment variable, or with None remove it."""
+        self._require_listed(f"${name}")
+        before = os.environ.get(name)
+        _set_variable(name, value)
+        self.on_undo(lambda: _set_variable(name, before))
+
+    def on_undo(self, step: Callable[[], object]) -> None:
+        self._undo_steps.append(step)
+
+    def undo(self) -> None:
+        while self._undo_steps:
+            self._undo_steps.pop()()
+
+    def _require_listed(self, name: str) -> None:
+        if not any(target.rpartition(".")[2] == name for target in self.targets):
+            raise LookupError(f"{name} is not among {self.targets}; list it in {__name__}")
+
+
+def hold() -> Callable[[], None]:
+    """Keep the `MEASURING` patches until the returned function is called. Sessions can nest."""
+    global _holders
+    _holders += 1
+
+    def release() -> None:
+        global _holders
+        _holders -= 1
+        if not _holders:
+            for patch in reversed(MEASURING):
+                patch.undo()
+
+    return release
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+# While measuring: applied at the first measured test, if there is a GPU, and undone as pytest ends.
+
+PEAK_COUNTERS = Patch(
+    "torch._C._cuda_memoryStats",
+    "torch._C._accelerator_getDeviceStats",
+    "torch._C._cuda_resetPeakMemoryStats",
+    "torch._C._accelerator_resetPeakStats",
+    "torch._C._cuda_resetAccumulatedMemoryStats",
+    "torch._C._accelerator_resetAccumulatedStats",
+    "torch._C._cuda_cudaCachingAllocator_enable",
+)
+"""torch has one set of peak counters, which the program and the plugin both read and reset."""
+
+GRAPHS = Patch("torch.cuda.CUDAGraph.capture_begin", "torch.cuda.CUDAGraph.reset")
+"""A live graph may use a cuBLAS workspace, which must then not be freed."""
+
+HISTORY = Patch(
+    "torch._C._cuda_record_memory_history", "torch._C._cuda_record_memory_history_legacy"
+)
+"""The allocator has one history, and a program that records its own comes first."""
+
+BACKWARD_PASSES = Patch("torch.autograd._engine_run_backward")
+"""Autograd's threads free gradients late, and have no Python stack for a trace."""
+
+FRAME_CYCLES = Patch("torch.fx._symbolic_trace.inspect")
+"""`torch.fx.wrap` leaves a cycle that keeps the locals of whichever test first imports it."""
+
+WAITING = Patch("sys.meta_path", "torch.cuda._queued_calls")
+"""Calls that wait for a module to be imported, or for CUDA to start."""
+
+MEASURING = [PEAK_COUNTERS, GRAPHS, HISTORY, BACKWARD_PASSES, FRAME_CYCLES, WAITING]
+
+# While tracking children: applied once tests are collected, if there is a GPU, and undone as
+# pytest ends. `gpumem_children = false` leaves them out.
+
+LAST_REPORTS = Patch(
+    "os.kill", "os.killpg", "os._exit", "os.execv", "os.execve", "$PYTEST_GPUMEM_PARENTS"
+)
+"""These calls end a process with no chance to run its exit handlers, and so to report."""
+
+CHILD_STARTUP = Patch("subprocess.Popen.__init__", "$PYTHONPATH", "$PYTEST_GPUMEM_STARTUP")
+"""Python children run our code before their own, to be tracked or simulated."""
+
+# While simulating.
+
+SIMULATED_ENVIRONMENT = Patch(
+    "$PYTEST_GPUMEM_SIMULATION",
+    "$PYTEST_GPUMEM_MACHINE",
+    "$PYTEST_GPUMEM_LEDGER",
+    "$PYTEST_GPUMEM_CACHE",
+    "$PYTEST_GPUMEM_DISPLACED",
+    "$TRITON_LIBCUDA_PATH",
+    "$TRITON_CACHE_DIR",
+    "$TORCHINDUCTOR_CACHE_DIR",
+    "$LD_LIBRARY_PATH",
+)
+"""Children and compilers use the simulated cards. Undone by the pytest that began simulating."""
+
+SIMULATED_CUDA = Patch(
+    "ctypes.CDLL.__init__",
+    "torch._C._cuda_sleep",
+    "torch._C._to_dlpack",
+    "torch._C._to_dlpack_versioned",
+    "torch.to_dlpack",
+    "torch.utils.dlpack.to_dlpack",
+    "torch.Tensor.__cuda_array_interface__",
+    "torch.cuda.CUDAGraph.capture_begin",
+    "torch.cuda.CUDAGraph.capture_end",
+    "torch.cuda.CUDAGraph.replay",
+    "triton.runtime.jit.JITFunction.run",
+    "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run",
+    for_life=True,
+)
+"""With the CUDA kernels that simulator/values registers, these stay: torch cannot be unloaded from
+its simulated cards, and without them would compute wrong values there."""
+
+# For a moment.
+
+WORKER_CARDS = Patch("$CUDA_VISIBLE_DEVICES", "$CUDA_DEVICE_ORDER", "$PYTEST_GPUMEM_WORKER")
+"""An xdist worker's own card, under `--gpumem-share-gpus`. Undone as that worker's pytest ends."""
+
+REPEATABLE_LOADING = Patch("$HF_DEACTIVATE_ASYNC_LOAD")
+"""transformers loads on one thread, during `models.load`."""

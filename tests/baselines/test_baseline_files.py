@@ -1,0 +1,182 @@
+"""Baseline files as people save, damage, name and outgrow them."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from report.samples import sample
+from support import MiB
+
+from pytest_gpumem.baselines import Store, update
+from pytest_gpumem.baselines.layout import BaselineFile, gpu_name
+
+UPDATE, STRICT, PRUNE = "--gpumem-update-baselines", "--gpumem-strict", "--gpumem-prune-baselines"
+
+seeded = settings(derandomize=True, max_examples=100, database=None, deadline=None)
+names = st.text("ab-/._%2DFpy \\~é", min_size=1, max_size=7) | st.text(min_size=1, max_size=200)
+
+
+@pytest.fixture
+def file(suite):
+    suite.write("@pytest.mark.gpumem(model='m')\ndef test_it(): alloc(4)")
+    suite.run(UPDATE)
+    [name] = suite.baselines()
+    return suite.path / "baselines" / name
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: json.dumps(
+            json.loads(text, object_pairs_hook=lambda p: dict(p[::-1]))
+        ).encode(),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
+    ],
+    ids=["bom", "utf-16", "crlf", "other-order", "decimal-points"],
+)
+def test_another_way_of_saving_reads_the_same(suite, file, save):
+    saved = save(file.read_text())
+    file.write_bytes(saved)
+    assert suite.run(STRICT).tests["test_it"]["baseline"] == {"peak": 4 * MiB, "residual": 0}
+    suite.run(UPDATE)
+    assert file.read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('  "model"', '<<<<<<< HEAD\n  "model"', "line 4: has merge conflict markers"),
+        ("\n  }\n}\n", "", "the file is cut short"),
+        ('"format": 1', '"format": 2', '"format" is 2, and this version reads up to 1'),
+        ("4194304", '"4 MiB"', '"1 gpu" > "peak" must be a whole number of bytes, not \'4 MiB\''),
+        ("4194304", "4.5", '"peak" must be a whole number of bytes, not 4.5'),
+        ("4194304", "-1", '"peak" must be a whole number of bytes'),
+        ('"peak"', '"Peak"', '"1 gpu" has no "peak"'),
+        ('"1 gpu"', '"one"', '"one" must be a number of cards'),
+        ('"tests"', '"test"', '"tests" must be an object'),
+        ('"gpu": "', '"gpu": "other-', "but this is the place for"),
+    ],
+)
+def test_damage_is_named_and_never_overwritten(suite, file, old, new, message):
+    damaged = file.read_text().replace(old, new)
+    file.write_text(damaged)
+    suite.write("def test_other(gpumem): alloc(1)", "test_other.py")
+    gate, update = suite.run(), suite.run(UPDATE)
+    gate.assert_outcomes(failed=1, passed=1)
+    assert update.ret == pytest.ExitCode.TESTS_FAILED
+    for run in (gate, update):
+        assert str(file) in run.text
+        assert message in run.text
+    assert file.read_text() == damaged
+    assert len(suite.baselines()) == 2
+
+
+def test_updates_at_the_same_moment_lose_no_entry(tmp_path):
+    shards = [[sample(nodeid=f"t.py::test_{number}")] for number in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda shard: update(shard, tmp_path), shards))
+    [file] = tmp_path.rglob("*.json")
+    assert len(json.loads(file.read_text())["tests"]) == 16
+
+
+def test_more_child_processes_are_recorded_though_no_figure_moved(tmp_path):
+    def changed(children):
+        processes = [{"pid": pid, "command": "serve.py"} for pid in range(children)]
+        return update([sample(processes=processes)], tmp_path).changed
+
+    assert [changed(count) for count in (1, 3, 2)] == [0, 1, 0]
+
+
+def test_format_1_still_opens_whole():
+    store = Store(Path(__file__).parents[1] / "formats" / "baselines-1")
+    entries = store.entries(
+        BaselineFile.of("t.py::test", "org/name", "nf4", "nvidia-a10g"), "t.py::test"
+    )
+    assert entries["1 gpu"]["phases"]["load"] == {"peak": 3, "residual": 2}
+    assert entries["1 gpu"]["sites"]["peak"] == {"t.py in test: load()": 5}
+    assert entries["2 gpus"]["fixtures"]["model"] == {"peak": [9, 7], "residual": [8, 0]}
+
+
+@seeded
+@given(names, names)
+def test_any_name_stays_inside_the_folder(model, quant):
+    path = BaselineFile.of("t.py::t", model, quant, "gpu").path
+    parts = PurePosixPath(path).parts
+    assert len(parts) == 3 == len(path.split("/"))
+    assert not any(part.startswith(".") or "\\" in part or len(part) > 128 for part in parts)
+
+
+@seeded
+@given(st.lists(names, unique=True, min_size=2, max_size=10))
+def test_no_two_names_share_a_file(models):
+    variants = {*models, *(m.replace("/", "--") for m in models), *(f"{m}.py" for m in models)}
+    paths = {BaselineFile.of("t.py::t", model, None, "gpu").path for model in variants}
+    modules = {BaselineFile.of(f"{model}.py::t", None, None, "gpu").path for model in models}
+    assert len(paths) == len(variants)
+    assert not paths & modules
+
+
+def test_gpu_names():
+    assert (
+        gpu_name(["NVIDIA A100-SXM4-40GB MIG 1g.5gb"], False) == "nvidia-a100-sxm4-40gb-mig-1g.5gb"
+    )
+    assert gpu_name(["Tesla T4", "NVIDIA L4", "Tesla T4"], True) == "nvidia-l4+tesla-t4-simulated"
+
+
+def recorded_tests(suite):
+    documents = (
+        json.loads(data) for name, data in suite.baselines().items() if "other" not in name
+    )
+    return {nodeid for document in documents for nodeid in document["tests"]}
+
+
+class TestPrune:
+    @pytest.fixture(autouse=True)
+    def recorded(self, suite):
+        suite.write("def test_stays(gpumem): pass\ndef test_goes(gpumem): pass")
+        for module in ("deleted", "skipped", "ignored"):
+            suite.write("def test_it(gpumem): pass", f"sub/test_{module}.py")
+        suite.run(UPDATE)
+        suite.write("def test_stays(gpumem): pass")
+        suite.write("pytest.importorskip('absent')", "sub/test_skipped.py")
+        suite.write("collect_ignore = ['sub/test_ignored.py']", "conftest.py")
+        (suite.path / "sub/test_deleted.py").unlink()
+
+    @pytest.mark.parametrize("args", [[], ["-n", "1"], [".", "--collect-only"]])
+    def test_drops_only_tests_that_are_gone(self, suite, args):
+        [file] = (suite.path / "baselines/test_it.py/none").iterdir()
+        others = [shutil.copy(file, file.with_name(name)) for name in ("other.json", "other.txt")]
+        before = file.read_bytes()
+        run = suite.run(PRUNE, *args)
+        assert (run.ret, "2 pruned" in run.text) == (0, True)
+        assert recorded_tests(suite) == {
+            "test_it.py::test_stays",
+            "sub/test_skipped.py::test_it",
+            "sub/test_ignored.py::test_it",
+        }
+        assert [Path(other).read_bytes() for other in others] == [before, before]
+        assert not (suite.path / "baselines/sub--test_deleted.py").exists()
+
+    @pytest.mark.parametrize(
+        "args",
+        [["test_it.py"], ["-k", "stays"], ["--ignore=sub"], ["--lf"], ["test_it.py::test_stays"]],
+    )
+    def test_is_refused_for_part_of_the_suite(self, suite, args):
+        before = suite.baselines()
+        run = suite.run(PRUNE, *args)
+        assert run.ret != 0
+        assert "--gpumem-prune-baselines refused" in run.text
+        assert suite.baselines() == before
+
+    def test_is_refused_after_a_collection_error(self, suite):
+        before = suite.baselines()
+        suite.write("import absent", "test_broken.py")
+        assert "refused: collection had errors" in suite.run(PRUNE).text
+        assert suite.baselines() == before
