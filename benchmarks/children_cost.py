@@ -61,6 +61,7 @@ def main():
     closed = ChildTracker()
     closed.close()
     tracker = ChildTracker()
+    tracker.start()
     alone, tracking = Meter(closed), Meter(tracker)
     tracked = simulator.without_simulation(os.environ)
     print("simulated GPU" if simulator.active() else torch.cuda.get_device_name())

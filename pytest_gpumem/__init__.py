@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from pytest_gpumem.api.sweep import Point, Sweep
     from pytest_gpumem.data.errors import CheckFailed
     from pytest_gpumem.data.estimate import Estimate
+    from pytest_gpumem.data.figures import Figures
     from pytest_gpumem.hooks.runner import current
-    from pytest_gpumem.measure.measurement import Figures, Measurement
+    from pytest_gpumem.measure.children.hook import without_tracking
+    from pytest_gpumem.measure.measurement import Measurement
     from pytest_gpumem.report.frame import load_results
 
 __all__ = [
@@ -28,21 +30,25 @@ __all__ = [
     "Sweep",
     "current",
     "load_results",
+    "without_tracking",
 ]
 
 _HOMES = {
     "CheckFailed": "data.errors",
     "Estimate": "data.estimate",
-    "Figures": "measure.measurement",
+    "Figures": "data.figures",
     "GpuMem": "api.fixture",
     "Measurement": "measure.measurement",
     "Point": "api.sweep",
     "Sweep": "api.sweep",
     "current": "hooks.runner",
     "load_results": "report.frame",
+    "without_tracking": "measure.children.hook",
 }
 
 if not TYPE_CHECKING:
+    # Modules that have moved still import under their old names, out of the listing's way.
+    __path__.append(f"{__path__[0]}/_moved")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -14,6 +14,7 @@ import pytest
 
 from pytest_gpumem.config import marker, options
 from pytest_gpumem.config.options import settings_key
+from pytest_gpumem.hooks import specs
 
 if TYPE_CHECKING:
     from pytest_gpumem.api.fixture import GpuMem
@@ -26,13 +27,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
 
 
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(specs)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _precede_torch(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", marker.HELP)
+    config.addinivalue_line("markers", _marker_help(config))
     options.refuse_moved_root(config)
     config.stash[settings_key] = options.read_settings(config)
     _precede_torch(config, config.option)  # if a conftest loaded us, too late for the above
@@ -54,6 +59,18 @@ def gpumem(request: pytest.FixtureRequest) -> GpuMem:
     """Measure this test's GPU memory, with phases, profiles, leak checks and sweeps."""
     __tracebackhide__ = True
     return _wiring(request.config).runner().gpumem(request.node)
+
+
+def _marker_help(config: pytest.Config) -> str:
+    keywords = "..."
+    if config.option.markers:  # any other run is spared these imports
+        from pytest_gpumem.config import spec
+
+        keywords = spec.KEYWORDS
+    return (
+        f"{marker.NAME}({keywords}): measure this test's GPU memory, "
+        "and compare it with its baseline and the limits given."
+    )
 
 
 def _precede_torch(config: pytest.Config, parsed: object) -> None:

@@ -24,7 +24,7 @@ def pip(command, *arguments):
 def source(tmp_path):
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "pytest_gpumem", folder / "pytest_gpumem")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
 

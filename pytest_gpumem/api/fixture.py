@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -11,23 +10,25 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpumem.api import leaks
+from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call
 from pytest_gpumem.api.progress import Progress
-from pytest_gpumem.api.recording import Recording, needs_of
+from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.sweep import Grid, Point, Sweep, is_axis
-from pytest_gpumem.checks.failure import Failure, Findings, SectionId
+from pytest_gpumem.checks import table
+from pytest_gpumem.checks.failure import Failure, failed
 from pytest_gpumem.checks.keywords import (
-    CHECK_PARSERS,
-    Checks,
     EstimateSource,
     KeywordError,
     parse_count,
     parse_keywords,
+    resolve_estimate,
 )
+from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Keywords, Section, SectionId
 from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
 from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.sizes import MiB, Size, format_exact, format_size, parse_size
-from pytest_gpumem.judge.gate import Section
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ _enclosing_phase: ContextVar[tuple[Recording | None, str]] = ContextVar("phase",
 class GpuMem:
     """The `gpumem` fixture's object."""
 
-    def __init__(self, recording: Recording, progress: Progress) -> None:
+    def __init__(self, recording: Recording, announcer: Announcer, progress: Progress) -> None:
         self._recording = recording
+        self._announcer = announcer
         self._progress = progress
 
     def phase(self, name: str, **checks: Any) -> contextlib.AbstractContextManager[Measurement]:
@@ -54,17 +56,17 @@ class GpuMem:
             if not isinstance(name, str) or not name:
                 raise KeywordError("the name must be text that is not empty")
             parsed = self._parse(checks)
-            estimate = parsed.estimate_for(self._recording.spec.estimate_arguments)
-        self._recording.unentered_phases.append(name)
+            estimate = resolve_estimate(parsed, self._recording.spec.estimate_arguments)
+        self._recording.attempt.unentered_phases.append(name)
         return self._phase(name, parsed, estimate)
 
     def profile(self, fn: Callable[[], object]) -> Estimate:
         """Run `fn` once, drop what it returns, and give its use as an estimate."""
         self._recording.suspect_garbage()
         needs = Needs(peak_without_workspaces=True, non_torch=True)
-        with self._recording.measuring("profile", needs) as span:
+        with self._recording.measuring("profile", needs) as opened:
             call(fn)
-        measurement = span.measurement.required()
+        measurement = opened.measurement.required()
         for note in measurement.notes:
             self._recording.note(f"profile: {note}")
 
@@ -88,8 +90,8 @@ class GpuMem:
         with _usage("gpumem.assert_no_leak"):
             parse_keywords({"warmup": warmup}, {"warmup": lambda n: parse_count(n, least=0)})
             parse_keywords({"repeats": repeats}, {"repeats": lambda n: parse_count(n, least=2)})
-        place = SectionId("phase", enclosing) if (enclosing := self._enclosing()) else SectionId()
-        return leaks.assert_no_leak(self._recording, fn, warmup, repeats, place)
+        within = SectionId("phase", name) if (name := self._enclosing()) else WHOLE_TEST
+        return leaks.assert_no_leak(self._recording, self._announcer, fn, warmup, repeats, within)
 
     def sweep(
         self, fn: Callable[..., object], /, estimate: EstimateSource | None = None, **axes: Any
@@ -101,34 +103,34 @@ class GpuMem:
         __tracebackhide__ = True
         recording = self._recording
         with _usage("gpumem.sweep"):
-            keywords = {k: v for k, v in axes.items() if k in CHECK_PARSERS and not is_axis(v)}
+            keywords = {k: v for k, v in axes.items() if k in table.PARSERS and not is_axis(v)}
             checks = self._parse({**keywords, "estimate": estimate})
             grid = Grid({name: values for name, values in axes.items() if name not in keywords})
             estimates = {
-                at: checks.estimate_for({**recording.spec.estimate_arguments, **grid.arguments(at)})
+                at: resolve_estimate(
+                    checks, {**recording.spec.estimate_arguments, **grid.arguments(at)}
+                )
                 for at in grid
             }
         name = self._name("sweep")
         recording.suspect_garbage()
-        measured, misses = {}, []
+        measured = {}
         for number, (at, expected) in enumerate(estimates.items(), start=1):
             label, arguments = f"{name}[{grid.label(at)}]", grid.arguments(at)
             self._progress.show(f"{label}, point {number} of {len(estimates)}")
-            span, needed = self._attempt(label, needs_of(checks, expected), fn, **arguments)
-            if (kept := _kept(span.measurement)) > MiB:
-                span.measurement.notes.append(
+            opened, needed = self._try_call(
+                label, table.needs_of(checks, expected), fn, **arguments
+            )
+            measurement = opened.measurement
+            if (kept := _kept(measurement)) > MiB:
+                measurement.notes.append(
                     f"changed what is held by {format_size(kept)}; later points count from there"
                 )
-            point = Point(arguments, span.measurement, expected, needed)
-            measured[at] = point, span
-            part = Section(SectionId("phase", label), span.measurement, checks, expected, needed)
-            findings = recording.gate.check(part)
-            misses += [(f, span) for f in findings.failures if f.check == "estimate"]
-            findings.failures = [f for f in findings.failures if f.check != "estimate"]
-            recording.add_phase(part, span, findings)
-        self._report_worst(misses, len(estimates))
-        sweep = Sweep(name, grid, measured, recording)
-        recording.sweeps.append(sweep.to_data())
+            measured[at] = Point(arguments, measurement, expected, needed), opened
+            point = Section(SectionId("phase", label), measurement, checks, expected, needed, name)
+            self._add_phase(point, opened)
+        sweep = Sweep(name, grid, measured, self._announcer)
+        recording.attempt.sweeps.append(sweep.to_data())
         return sweep
 
     def largest(self, fn: Callable[[int], object], budget: Size, low: int = 1, *, high: int) -> int:
@@ -144,17 +146,17 @@ class GpuMem:
         while too_large - fits > 1:
             n = (fits + too_large) // 2
             self._progress.show(f"largest, trying {n}")
-            span, needed = self._attempt(f"largest[{n}]", Needs(), fn, n)
-            peak = span.measurement.required().peak or 0
+            opened, needed = self._try_call(f"largest[{n}]", Needs(), fn, n)
+            peak = opened.measurement.required().peak or 0
             fits, too_large = (n, too_large) if needed is None and peak <= limit else (fits, n)
-            if (kept := _kept(span.measurement)) > max(MiB, limit // 100):
+            if (kept := _kept(opened.measurement)) > max(MiB, limit // 100):
                 message = (
                     f"largest cannot be trusted: the call with n={n} changed what is held by "
                     f"{format_size(kept)}, so each peak depends on the calls before it.\n"
                     "Have the function build and drop all that it uses, or call it once first."
                 )
-                failure = Failure("largest", SectionId(), message, "residual")
-                self._recording.assert_now(Findings([failure], checked=True), span)
+                failure = Failure("largest", WHOLE_TEST, message, "residual")
+                self._announcer.require((failed(failure), opened))
                 return fits
         if fits < low:
             outcome = f"peaks at {format_exact(peak)}" if needed is None else "runs out of memory"
@@ -162,66 +164,65 @@ class GpuMem:
                 f"nothing fits the budget of {format_exact(limit)}: even n={low} {outcome}.\n"
                 "Lower `low`, or raise the budget."
             )
-            failure = Failure("largest", SectionId(), message, "peak")
-            self._recording.assert_now(Findings([failure], checked=True), span)
+            failure = Failure("largest", WHOLE_TEST, message, "peak")
+            self._announcer.require((failed(failure), opened))
         return fits
 
     @contextlib.contextmanager
-    def _phase(self, name: str, checks: Checks, estimate: Estimate | None) -> Iterator[Measurement]:
+    def _phase(
+        self, name: str, checks: Keywords, estimate: Estimate | None
+    ) -> Iterator[Measurement]:
         __tracebackhide__ = True
         recording = self._recording
         with contextlib.suppress(ValueError):  # used as a decorator, it is entered again and again
-            recording.unentered_phases.remove(name)
+            recording.attempt.unentered_phases.remove(name)
         path, outer = self._name(name), _enclosing_phase.get()
         recording.suspect_garbage()
-        span = None
+        opened = None
         try:
             _enclosing_phase.set((recording, path))
-            with recording.measuring(path, needs_of(checks, estimate)) as span:
-                span.measurement.pending = True
-                yield span.measurement
+            with recording.measuring(path, table.needs_of(checks, estimate)) as opened:
+                opened.measurement.pending = True
+                yield opened.measurement
         finally:
             _enclosing_phase.set(outer)
-            if span and recording.running:
-                part = Section(SectionId("phase", path), span.measurement, checks, estimate)
-                recording.add_phase(part, span, recording.gate.check(part))
+            if opened and recording.running:
+                phase = Section(SectionId("phase", path), opened.measurement, checks, estimate)
+                self._add_phase(phase, opened)
 
-    def _attempt(
+    def _try_call(
         self, name: str, needs: Needs, fn: Callable[..., object], /, *args: Any, **kwargs: Any
     ) -> tuple[OpenSection, int | None]:
         """Measure a call. If it runs out of memory, also return the least that it needed."""
         needed = None
-        with self._recording.measuring(name, needs) as span:
+        with self._recording.measuring(name, needs) as opened:
             try:
                 call(fn, *args, **kwargs)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 # The traceback still holds the call's tensors.
-                so_far = self._recording.meter.peek(span)
+                so_far = self._recording.meter.peek(opened)
                 held = min((f.residual or 0 for f in so_far.devices.values() if f.peak), default=0)
                 needed = max(so_far.peak or 0, held + (size_asked_for(error) or 0))
-                span.notes[f"out of memory: it needed at least {format_size(needed)}"] = None
-        if failed_allocations := span.measurement.failed_allocations:
+                opened.notes[f"out of memory: it needed at least {format_size(needed)}"] = None
+        if failed_allocations := opened.measurement.failed_allocations:
             self._recording.meter.expect_failed_allocations(failed_allocations)
             if needed is None:  # a server caught it
-                needed = span.measurement.peak or 0
-                span.measurement.notes.append("out of memory, which the code under test caught")
-        return span, needed
+                needed = opened.measurement.peak or 0
+                opened.measurement.notes.append("out of memory, which the code under test caught")
+        return opened, needed
 
-    def _report_worst(self, misses: list[tuple[Failure, OpenSection]], points: int) -> None:
-        if not misses:
-            return
-        failure, span = max(misses, key=lambda miss: miss[0].excess)
-        missed = len({failure.place for failure, _ in misses})
-        message = f"the estimate misses at {missed} of {points} points; at the worst, "
-        worst = dataclasses.replace(failure, message=message + failure.message)
-        self._recording.add_findings(Findings([worst]), span)
+    def _add_phase(self, phase: Section, opened: OpenSection) -> None:
+        self._recording.attempt.phases.append(phase)
+        # The judge comes after the body has returned, when the tensors behind a hint are gone.
+        if opened.trace and table.check_keywords(phase, Circumstances(FIGURES)).failures:
+            self._recording.look_for_unused_graphs(opened)
 
-    def _parse(self, keywords: Mapping[str, object]) -> Checks:
-        parsed = parse_keywords(keywords, CHECK_PARSERS)
+    def _parse(self, keywords: Mapping[str, object]) -> Keywords:
+        parsed = parse_keywords(keywords, table.PARSERS)
         given = {name: value for name, value in parsed.items() if value is not None}
-        return dataclasses.replace(self._recording.spec.checks.inherited(), **given)
+        return {**table.inherited(self._recording.spec.keywords), **given}
 
     def _enclosing(self) -> str:
         recording, path = _enclosing_phase.get()
@@ -233,12 +234,12 @@ class GpuMem:
 
 
 @contextlib.contextmanager
-def _usage(place: str) -> Iterator[None]:
+def _usage(call_name: str) -> Iterator[None]:
     __tracebackhide__ = True
     try:
         yield
     except KeywordError as error:
-        raise pytest.UsageError(f"{place}: {error}") from None
+        raise pytest.UsageError(f"{call_name}: {error}") from None
 
 
 def _kept(measurement: Measurement) -> int:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.checks import growth
-from pytest_gpumem.checks.failure import Failure, Findings, SectionId
+from pytest_gpumem.checks.failure import Failure, failed
+from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Needs
 
@@ -15,7 +17,12 @@ _WINDOWS_WHEN_NOISY = 4
 
 
 def assert_no_leak(
-    recording: Recording, fn: Callable[[], object], warmup: int, repeats: int, place: SectionId
+    recording: Recording,
+    announcer: Announcer,
+    fn: Callable[[], object],
+    warmup: int,
+    repeats: int,
+    within: SectionId,
 ) -> int:
     __tracebackhide__ = True
     recording.suspect_garbage()
@@ -42,7 +49,7 @@ def assert_no_leak(
                 repeat(_WINDOWS_WHEN_NOISY * window - (len(noisy) - 1))
     kept = max(whole.measurement.required().residual or 0, 0)
 
-    findings = Findings(checked=True)
+    failures = []
     for (figure, device), levels in series.items():
         if growth.is_noisy(levels):
             leaks = growth.outgrows_its_noise(levels, window)
@@ -51,19 +58,19 @@ def assert_no_leak(
         else:
             leaks = growth.keeps_growing(levels)
         if leaks:
-            message = _message(figure, device, place, levels, warmup)
-            findings.failures.append(Failure("leak", place, message, figure, device))
-    if kept and not findings.failures:
+            message = _message(figure, device, within, levels, warmup)
+            failures.append(Failure("leak", within, message, figure, device))
+    if kept and not failures:
         recording.note(f"{format_size(kept)} is kept between calls, and is bounded")
-    recording.assert_now(findings, counted)
+    announcer.require((failed(*failures), counted))
     return kept
 
 
-def _message(figure: str, device: int, place: SectionId, levels: list[int], warmup: int) -> str:
+def _message(figure: str, device: int, within: SectionId, levels: list[int], warmup: int) -> str:
     what = "memory" if figure == "residual" else "memory outside torch"
     calls, rise = len(levels) - 1, levels[-1] - levels[0]
     return (
-        f"{what} on cuda:{device} in {place} grows by {format_size(rise // calls)} per call: "
+        f"{what} on cuda:{device} in {within} grows by {format_size(rise // calls)} per call: "
         f"{format_exact(rise)} over {calls} calls, after {warmup} to warm up.\n"
         "Find what each call leaves behind. If it is a cache that fills slowly, raise warmup."
     )

@@ -11,24 +11,26 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
-from pytest_gpumem.checks.failure import Failure, Findings, SectionId
+from pytest_gpumem.checks import table
+from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined, failed
 from pytest_gpumem.checks.keywords import (
-    CHECK_PARSERS,
     KeywordError,
     did_you_mean,
     parse_keywords,
     parse_number,
 )
 from pytest_gpumem.checks.order import Curve, judge_growth
+from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.results import FIGURES, SweepData
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.results import SweepData
 from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
 
 if TYPE_CHECKING:
     import pandas
 
-    from pytest_gpumem.api.recording import Recording
+    from pytest_gpumem.api.announcer import Announcer
     from pytest_gpumem.measure.section import OpenSection
 
 _LONGEST_LABEL = 60
@@ -99,13 +101,13 @@ class Sweep:
         name: str,
         grid: Grid,
         measured: dict[tuple[int, ...], tuple[Point, OpenSection]],
-        recording: Recording,
+        announcer: Announcer,
     ) -> None:
         self.name = name
         self._grid = grid
         self._points = {at: point for at, (point, _) in measured.items()}
-        self._spans = {at: span for at, (_, span) in measured.items()}
-        self._recording = recording
+        self._opened = {at: opened for at, (_, opened) in measured.items()}
+        self._announcer = announcer
 
     @property
     def points(self) -> list[Point]:
@@ -122,12 +124,13 @@ class Sweep:
         except KeywordError as error:
             raise pytest.UsageError(f"Sweep.assert_below: {error}") from None
 
-        findings = Findings(checked=True)
+        results = []
         for line in lines:
             a, b = self._points[line[first]], self._points[line[second]]
             # What a point held when it ran out is a floor for its peak.
             floor = b.needed_at_least or b.peak or 0
             if a.peak is not None and a.peak < ratio * floor:
+                results.append((PASSED, self._opened[line[first]]))
                 continue
             times = "" if ratio == 1 else f"{ratio:g} times "
             where = self._grid.label(line[first], without=axis)
@@ -137,9 +140,11 @@ class Sweep:
                 f"Find what {lower} adds at this shape. Each peak includes any cuBLAS workspace, "
                 "which can outweigh small tensors."
             )
-            place = SectionId("phase", a.measurement.name)
-            findings.failures.append(Failure("assert_below", place, message, "peak"))
-        self._assert(findings)
+            failure = Failure(
+                "assert_below", SectionId("phase", a.measurement.name), message, "peak"
+            )
+            results.append((failed(failure), self._opened[line[first]]))
+        self._announcer.require(*results)
 
     def assert_growth(self, axis: str, max_order: float = 1) -> None:
         """Fail if peak grows faster than `axis ** max_order`, a constant term aside."""
@@ -158,12 +163,14 @@ class Sweep:
         except KeywordError as error:
             raise pytest.UsageError(f"Sweep.assert_growth: {error}") from None
 
-        findings = Findings(checked=True)
+        results = []
         for line in lines:
-            points = [(x, self._points[at]) for x, at in sorted(zip(sizes, line, strict=True))]
+            ordered = sorted(zip(sizes, line, strict=True))
+            points = [(x, self._points[at]) for x, at in ordered]
             where = self._grid.label(line[0], without=axis)
-            findings += _check_growth(points, axis, max_order, where and f" at {where}")
-        self._assert(findings)
+            findings = _check_growth(points, axis, max_order, where and f" at {where}")
+            results.append((combined([PASSED, findings]), self._opened[ordered[-1][1]]))
+        self._announcer.require(*results)
 
     def to_pandas(self) -> pandas.DataFrame:
         """One row for each point and each device that the sweep used."""
@@ -171,12 +178,13 @@ class Sweep:
 
         measurements = [point.measurement for point in self.points]
         used = {d for m in measurements for d, figures in m.devices.items() if figures.moved}
+        peaks = [name for name, figure in FIGURES.items() if figure.sites == "peak"]
         rows = [
             {
                 **{_column(axis): value for axis, value in point.arguments.items()},
                 "device": device,
                 **{name: getattr(point.measurement.devices[device], name) for name in FIGURES},
-                **({"peak": None} if point.out_of_memory else {}),
+                **(dict.fromkeys(peaks) if point.out_of_memory else {}),
                 "estimate": point.estimate and point.estimate.for_device(device).peak,
                 "out_of_memory": point.out_of_memory,
             }
@@ -205,15 +213,6 @@ class Sweep:
             ],
         }
 
-    def _assert(self, findings: Findings) -> None:
-        __tracebackhide__ = True
-        spans = {span.measurement.name: span for span in self._spans.values()}
-        findings.failures = [
-            self._recording.explained(failure, spans[failure.place.name])
-            for failure in findings.failures
-        ]
-        self._recording.assert_now(findings)
-
 
 def _check_growth(
     points: list[tuple[float, Point]], axis: str, max_order: float, where: str
@@ -230,15 +229,15 @@ def _check_growth(
             return Findings(unchecked=[f"{note}; sweep a larger size to be sure"])
         return Findings(notes=[note])
     else:
-        return Findings()
+        return NOTHING
     shown = ", ".join(f"{x}: {_describe(point, format_size)}" for x, point in points)
     message = (
         f"{problem}{where} ({shown}).\n"
         "Look for a tensor that has that axis twice, such as attention scores. If "
         "padding or a fixed temporary sets the peak at these sizes, add larger ones."
     )
-    place = SectionId("phase", points[-1][1].measurement.name)
-    return Findings([Failure("assert_growth", place, message, "peak")])
+    largest = SectionId("phase", points[-1][1].measurement.name)
+    return failed(Failure("assert_growth", largest, message, "peak"))
 
 
 def _curves(points: list[tuple[float, Point]]) -> list[Curve]:
@@ -275,7 +274,7 @@ def _plain(value: Any, label: str) -> str | float:
 
 def _values_of(axis: str, values: object) -> list[Any]:
     if not is_axis(values):
-        hint = did_you_mean(axis, CHECK_PARSERS)
+        hint = did_you_mean(axis, table.PARSERS)
         raise KeywordError(f"the axis {axis} must be a list of values, not {values!r}{hint}")
     # A set's order can change from run to run, and with it the test's own peak.
     listed = sorted(values, key=str) if isinstance(values, set | frozenset) else list(values)  # type: ignore[call-overload]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
@@ -30,6 +31,10 @@ class BaselineFile(NamedTuple):
     @property
     def path(self) -> str:
         """Relative to the baselines folder, and never outside it."""
+        return self._path()
+
+    @functools.cache  # noqa: B019 - asked for every test, and a run has few files
+    def _path(self) -> str:
         if self.model:
             # The escaped dot keeps a model apart from a module of the same name.
             owner = re.sub(r"\.(?=py\Z)", "%2E", _safe(self.model))
@@ -44,8 +49,12 @@ def module_of(nodeid: str) -> str:
 
 def gpu_name(card_names: Iterable[str], simulated: bool) -> str:
     """The file stem for the cards that a test used."""
-    kinds = {re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-") for name in card_names}
-    return "+".join(sorted(kinds)) + (SIMULATED if simulated else "")
+    return "+".join(sorted(set(map(_kind_of, card_names)))) + (SIMULATED if simulated else "")
+
+
+@functools.cache
+def _kind_of(card_name: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", card_name.lower()).strip("-")
 
 
 def _safe(name: str) -> str:

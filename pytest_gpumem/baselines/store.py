@@ -9,9 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
 
-from pytest_gpumem.baselines.entries import Entry, validate_tests
+from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.baselines.schema import validated
 from pytest_gpumem.data import jsonfile
+from pytest_gpumem.data.log import log
+from pytest_gpumem.data.schema import Mismatch
 
 FORMAT: Final = 1
 
@@ -67,17 +70,17 @@ class Store:
         name = str(self.folder / path)
         try:
             if self._copies is not None and path in self._copies:
-                content = jsonfile.parse(self._copies[path], name, whole_numbers=True)
+                content = jsonfile.parse(self._copies[path], name)
             elif self._copies is None and (self.folder / path).exists():
-                content = jsonfile.read(self.folder / path, whole_numbers=True)
+                content = jsonfile.read(self.folder / path)
             else:
                 return None
-            document = jsonfile.check_format(content, name, FORMAT)
-            validate_tests(document.get("tests"))
+            document = validated(jsonfile.check_format(content, name, FORMAT))
         except jsonfile.DamagedFile as error:
             raise BaselineError(str(error)) from None
-        except (OSError, ValueError) as error:
+        except (OSError, Mismatch) as error:
             raise BaselineError(f"{name}: {error}") from None
+        log.debug("read the baselines of %d tests from %s", len(document["tests"]), name)
         return document
 
     def write(self, path: str, document: Document) -> None:

@@ -2,89 +2,85 @@
 
 from __future__ import annotations
 
-from pytest_gpumem.checks.failure import Failure, Findings, SectionId
-from pytest_gpumem.checks.keywords import Checks
+from collections.abc import Iterator
+
+from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined, failed
 from pytest_gpumem.checks.limits import unchecked
+from pytest_gpumem.checks.section import Circumstances, Section, SectionId
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.sizes import format_exact, format_size
-from pytest_gpumem.measure.measurement import Measurement
+from pytest_gpumem.data.sizes import Allowance, format_exact, format_size
+
+_EXACT = Allowance()
 
 
-def check_estimate(
-    measurement: Measurement,
-    estimate: Estimate | None,
-    checks: Checks,
-    place: SectionId,
-    non_torch_allowance: int,
-) -> Findings:
-    findings = Findings()
-    if estimate is None:
-        if checks.max_overshoot is not None:
-            findings.unchecked.append(
-                f"max_overshoot was not checked in {place}: it has no estimate"
-            )
-        return findings
-    for figure, measured, allowance in (
-        ("peak", "peak_without_workspaces", 0),
-        ("non_torch", "non_torch", non_torch_allowance),
-    ):
-        if getattr(estimate, figure) is None:
-            continue
-        actuals = measurement.by_device(measured)
-        if actuals is None:
-            findings.unchecked.append(unchecked("estimate", measurement, figure, place))
-            continue
-        findings.checked = True
-        worst = max(actuals, key=actuals.__getitem__)
-        for device, actual in actuals.items():
-            expected = getattr(estimate.for_device(device), figure) or 0
-            low = checks.max_undershoot.of(actual) + allowance
-            if actual - expected > low:
-                message = _undershoot(figure, device, place, actual, expected, low)
-            # An estimate must cover the busiest device, so only there can it be too high.
-            elif device == worst and checks.max_overshoot is not None:
-                high = checks.max_overshoot.of(actual) + allowance
-                if expected - actual <= high:
-                    continue
-                message = _overshoot(figure, device, place, actual, expected, high)
-            else:
-                continue
-            excess = abs(actual - expected)
-            findings.failures.append(
-                Failure("estimate", place, message, figure, device, "", excess)
-            )
-    return findings
+def check_estimate(section: Section, circumstances: Circumstances) -> Findings:
+    if (estimate := section.estimate) is None:
+        if "max_overshoot" not in section.keywords:
+            return NOTHING
+        why = f"max_overshoot was not checked in {section.id}: it has no estimate"
+        return Findings(unchecked=[why])
+    found = [*_compare(section, estimate, "peak", "peak_without_workspaces", 0)]
+    if estimate.non_torch is not None:
+        allowance = circumstances.non_torch_allowance
+        found += _compare(section, estimate, "non_torch", "non_torch", allowance)
+    return combined(found)
 
 
-def check_floor(
-    needed: int, estimate: Estimate | None, checks: Checks, place: SectionId
-) -> Findings:
+def check_floor(section: Section, needed: int) -> Findings:
     """Judge a call that ran out of memory, of which only the least that it `needed` is known."""
-    findings = Findings()
     bounds = {}
-    if checks.max_peak is not None:
-        bounds["max_peak"] = checks.max_peak, 0
-    if estimate:
-        bounds["estimate"] = estimate.peak, checks.max_undershoot.of(needed)
+    if "max_peak" in section.keywords:
+        bounds["max_peak"] = section.keywords["max_peak"], 0
+    if section.estimate:
+        allowed = section.keywords.get("max_undershoot", _EXACT).of(needed)
+        bounds["estimate"] = section.estimate.peak, allowed
+    found = []
     for check, (bound, allowed) in bounds.items():
         if needed - bound > allowed:
             message = (
-                f"{place} ran out of memory: it needed at least {format_size(needed)}, and its "
-                f"{check} is {format_exact(bound)}.\nHold less at once, or leave this point out."
+                f"{section.id} ran out of memory: it needed at least {format_size(needed)}, and "
+                f"its {check} is {format_exact(bound)}.\n"
+                "Hold less at once, or leave this point out."
             )
-            findings.failures.append(Failure(check, place, message, "peak", excess=needed - bound))
-            findings.checked = True
+            found.append(failed(Failure(check, section.id, message, "peak", excess=needed - bound)))
         else:
-            findings.unchecked.append(f"{check} was not checked in {place}: it ran out of memory")
-    return findings
+            why = f"{check} was not checked in {section.id}: it ran out of memory"
+            found.append(Findings(unchecked=[why]))
+    return combined(found)
+
+
+def _compare(
+    section: Section, estimate: Estimate, figure: str, measured: str, allowance: int
+) -> Iterator[Findings]:
+    actuals = section.measurement.by_device(measured)
+    if actuals is None:
+        yield unchecked("estimate", section, figure)
+        return
+    yield PASSED
+    undershoot = section.keywords.get("max_undershoot", _EXACT)
+    overshoot = section.keywords.get("max_overshoot")
+    busiest = max(actuals, key=actuals.__getitem__)
+    for device, actual in actuals.items():
+        expected = getattr(estimate.for_device(device), figure) or 0
+        if actual - expected > (low := undershoot.of(actual) + allowance):
+            message = _undershoot(figure, device, section.id, actual, expected, low)
+        # An estimate must cover the busiest device, so only there can it be too high.
+        elif device != busiest or overshoot is None:
+            continue
+        elif expected - actual > (high := overshoot.of(actual) + allowance):
+            message = _overshoot(figure, device, section.id, actual, expected, high)
+        else:
+            continue
+        excess = abs(actual - expected)
+        yield failed(Failure("estimate", section.id, message, figure, device, excess=excess))
 
 
 def _undershoot(
-    figure: str, device: int, place: SectionId, actual: int, expected: int, allowed: int
+    figure: str, device: int, section: SectionId, actual: int, expected: int, allowed: int
 ) -> str:
     times = f" ({actual / expected:.2f} times the estimate)" if expected else ""
     return (
-        f"{_use(figure, device, place, actual)}: the estimate of {format_exact(expected)} "
+        f"{_use(figure, device, section, actual)}: the estimate of {format_exact(expected)} "
         f"undershoots by {format_size(actual - expected)}{times}, "
         f"and {format_size(allowed)} is allowed.\n"
         "Profile the worst case that this code serves, or set max_undershoot."
@@ -92,15 +88,15 @@ def _undershoot(
 
 
 def _overshoot(
-    figure: str, device: int, place: SectionId, actual: int, expected: int, allowed: int
+    figure: str, device: int, section: SectionId, actual: int, expected: int, allowed: int
 ) -> str:
     return (
-        f"{_use(figure, device, place, actual)}: the estimate of {format_exact(expected)} "
+        f"{_use(figure, device, section, actual)}: the estimate of {format_exact(expected)} "
         f"overshoots by {format_size(expected - actual)}, and {format_size(allowed)} is allowed.\n"
         "Lower the estimate, or raise max_overshoot."
     )
 
 
-def _use(figure: str, device: int, place: SectionId, actual: int) -> str:
+def _use(figure: str, device: int, section: SectionId, actual: int) -> str:
     aside = ", cuBLAS workspaces aside" if figure == "peak" else ""
-    return f"{figure} on cuda:{device} in {place} is {format_exact(actual)}{aside}"
+    return f"{figure} on cuda:{device} in {section} is {format_exact(actual)}{aside}"

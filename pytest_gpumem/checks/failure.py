@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
 
-from pytest_gpumem.data.results import FailureData
-
-_F = TypeVar("_F", bound="Findings")
-
-
-class SectionId(NamedTuple):
-    """The stretch that a check looked at."""
-
-    kind: str = "test"  # or "phase", or "fixture"
-    name: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.name!r}" if self.name else "the whole test"
+from pytest_gpumem.checks.section import SectionId
+from pytest_gpumem.data.results import FailureData, Verdict
 
 
 @dataclass(frozen=True)
@@ -25,31 +14,53 @@ class Failure:
     """Two failures are equal when they are the same breach, whatever its size by then."""
 
     check: str
-    place: SectionId
+    section: SectionId
     message: str = field(compare=False)
     figure: str | None = None
     device: int | None = None
     subject: str = ""
-    """Tells apart the failures of one check in one place."""
+    """Tells apart the failures of one check in one section."""
     excess: int = field(default=0, compare=False)
     """By how many bytes an estimate missed."""
+    verdict: Verdict = "failed"
+    """A strict run also fails "no baseline" and "not measured", which keep their names."""
+    hints: tuple[str, ...] = field(default=(), compare=False)
 
     def to_data(self) -> FailureData:
-        return {"check": self.check, "phase": self.place.name or None, "message": self.message}
+        kind, name = self.section
+        return {
+            "check": self.check,
+            "phase": name if kind == "phase" else None,
+            "fixture": name if kind == "fixture" else None,
+            "message": self.message,
+        }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Findings:
-    failures: list[Failure] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
+    failures: Sequence[Failure] = ()
+    unchecked: Sequence[str] = ()
     """Checks that could not be made, each with its reason. They fail a strict run."""
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
     checked: bool = False
     """Whether anything was compared with anything."""
 
-    def __iadd__(self: _F, other: Findings) -> _F:
-        self.failures += other.failures
-        self.unchecked += other.unchecked
-        self.notes += other.notes
-        self.checked |= other.checked
-        return self
+
+NOTHING = Findings()
+PASSED = Findings(checked=True)
+
+
+def failed(*failures: Failure) -> Findings:
+    return Findings(failures, checked=True)
+
+
+def combined(several: Iterable[Findings]) -> Findings:
+    found = [each for each in several if each is not NOTHING]
+    if len(found) < 2:
+        return found[0] if found else NOTHING
+    return Findings(
+        [failure for each in found for failure in each.failures],
+        [reason for each in found for reason in each.unchecked],
+        [note for each in found for note in each.notes],
+        any(each.checked for each in found),
+    )

@@ -36,8 +36,8 @@ def judge_growth(curve: Curve, max_order: float) -> Growth:
     if order <= highest:
         return Growth(order, too_fast=False)
     if _has_floor(curve):
-        # A floor is no term of the sum. Two points may be all that lie above it, and they give
-        # the lowest order with no constant at all.
+        # Under a floor the peak is max(floor, a * x**k), which `c + a * x**k` cannot describe. So
+        # fit the last two points alone, with no constant: the lowest order that they allow.
         order = min(order, _fit((0, 0), *curve[-2:]))
         if order <= highest:
             return Growth(

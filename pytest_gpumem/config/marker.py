@@ -10,14 +10,6 @@ import pytest
 from pytest_gpumem.config.options import settings_key
 
 NAME = "gpumem"
-KEYWORDS = (
-    "model, quant, max_peak, max_residual, max_collected, max_reserved, max_non_torch, "
-    "max_imbalance, estimate, max_undershoot, max_overshoot, tolerance, baseline, isolate, gpus"
-)
-HELP = (
-    f"{NAME}({KEYWORDS}): measure this test's GPU memory, "
-    "and compare it with its baseline and the limits given."
-)
 
 
 def is_measured(item: pytest.Item) -> bool:

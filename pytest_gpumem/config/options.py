@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 from pytest_gpumem.config.project import DEFAULT_BASELINES, find_project, ini_text, parse_path
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, parse_size
+from pytest_gpumem.data.sizes import Allowance, parse_size
 
 if TYPE_CHECKING:
     from pytest_gpumem.report import Kind
@@ -34,6 +34,7 @@ _FLAGS = {
     "all": "Measure unmarked tests too.",
     "share-gpus": "Under xdist, spread workers over the GPUs and admit tests by memory.",
     "trace": "Record which source lines hold the memory.",
+    "debug": "Log what the plugin does, to the logger pytest_gpumem.",
 }
 _VALUES: dict[str, tuple[str, str]] = {
     "baselines": ("DIR", "Where baselines are kept, under the root directory (baselines)."),
@@ -45,6 +46,7 @@ _INI_ONLY = {
     "tolerance": "Default for the tolerance keyword (the larger of 2% and 1 MiB).",
     "non-torch-allowance": "What an estimate's non_torch may miss (128 MiB; simulated, 0).",
 }
+_CHILDREN = "Count child processes towards the test that uses them (true)."
 _INI_LISTS = {
     "model-params": "Parameters that name the model (model).",
     "quant-params": "Parameters that name the quantization (quant quantization).",
@@ -64,7 +66,10 @@ class Settings:
     share_gpus: bool
     trace: bool
     reports: dict[Kind, Path]
-    tolerance: Allowance
+    track_children: bool
+    debug: bool
+    default_keywords: dict[str, object]
+    """The check keywords that the ini file sets for every test."""
     non_torch_allowance: int | None
     model_params: tuple[str, ...]
     quant_params: tuple[str, ...]
@@ -87,6 +92,7 @@ def add_options(parser: pytest.Parser) -> None:
         parser.addini(_key(name), text)
     for name, text in _INI_ONLY.items():
         parser.addini(_key(name), text)
+    parser.addini(_key("children"), _CHILDREN, type="bool", default=True)
     for name, text in _INI_LISTS.items():
         parser.addini(_key(name), text, type="args")
 
@@ -98,6 +104,7 @@ def read_settings(config: pytest.Config) -> Settings:
     folder = _value(config, config.option, "baselines", parse_path) or DEFAULT_BASELINES
     if (baselines := config.rootpath / folder).is_file():
         raise pytest.UsageError(f"--gpumem-baselines: {baselines} is a file; give a folder")
+    defaults = {"tolerance": _value(config, None, "tolerance", Allowance.parse)}
     return Settings(
         root=config.rootpath,
         baselines=baselines,
@@ -109,7 +116,9 @@ def read_settings(config: pytest.Config) -> Settings:
         share_gpus=flag("share-gpus"),
         trace=flag("trace"),
         reports=_reports(config),
-        tolerance=_value(config, None, "tolerance", Allowance.parse) or DEFAULT_TOLERANCE,
+        track_children=_ini(config, "children"),
+        debug=flag("debug"),
+        default_keywords={name: value for name, value in defaults.items() if value is not None},
         non_torch_allowance=_value(config, None, "non-torch-allowance", parse_size),
         model_params=_names(config, "model-params") or ("model",),
         quant_params=_names(config, "quant-params") or ("quant", "quantization"),
@@ -182,7 +191,7 @@ def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(_key(name))
     except (TypeError, ValueError, pytest.UsageError) as error:
-        forms = "; give true or false" if name in _FLAGS else ""
+        forms = "; give true or false" if name in (*_FLAGS, "children") else ""
         raise pytest.UsageError(f"ini key {_key(name)}: {error}{forms}") from None
 
 

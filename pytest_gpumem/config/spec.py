@@ -9,35 +9,32 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpumem.checks import table
 from pytest_gpumem.checks.keywords import (
-    CHECK_PARSERS,
-    Checks,
     KeywordError,
     Parser,
     parse_count,
     parse_flag,
     parse_keywords,
 )
-from pytest_gpumem.config.marker import KEYWORDS, NAME, stable_nodeid
+from pytest_gpumem.checks.section import Keywords
+from pytest_gpumem.config.marker import NAME, stable_nodeid
 from pytest_gpumem.config.options import Settings, settings_key
+from pytest_gpumem.judge.attempt import Identity
 
 
 @dataclass(frozen=True)
 class Spec:
-    nodeid: str
-    path: str
-    line: int | None  # counted from 1
-    checks: Checks
+    identity: Identity
+    keywords: Keywords
     parameters: Mapping[str, object]
-    model: str | None
-    quant: str | None
     isolate: bool = False
     gpus: int | None = None
 
     @property
     def estimate_arguments(self) -> dict[str, object]:
         """What an estimate function may name: the parameters, and however the test is filed."""
-        filed = {"model": self.model, "quant": self.quant}
+        filed = {"model": self.identity.model, "quant": self.identity.quant}
         return {name: value for name, value in filed.items() if value} | dict(self.parameters)
 
 
@@ -45,8 +42,8 @@ class _Merged(NamedTuple):
     """What some marks say together. Thousands of tests may have the same ones."""
 
     marks: list[pytest.Mark]  # kept, so that no other mark gets their ids
-    keywords: dict[str, Any]
-    checks: Checks
+    given: dict[str, Any]
+    check_keywords: Keywords
 
 
 _spec_key = pytest.StashKey[Spec]()
@@ -62,10 +59,11 @@ def _parse_name(value: object) -> str:
 _PARSERS: dict[str, Parser] = {
     "model": _parse_name,
     "quant": _parse_name,
-    **CHECK_PARSERS,
+    **table.PARSERS,
     "isolate": parse_flag,
     "gpus": parse_count,
 }
+KEYWORDS = ", ".join(_PARSERS)
 
 
 def spec_of(item: pytest.Item) -> Spec:
@@ -92,17 +90,10 @@ def _read(item: pytest.Item, settings: Settings) -> Spec:
 
     _, given, checks = merged[key]
     parameters = getattr(callspec, "params", {})
-    return Spec(
-        nodeid=stable_nodeid(item),
-        path=path,
-        line=line,
-        checks=checks,
-        parameters=parameters,
-        model=given.get("model") or _named_by(parameters, settings.model_params),
-        quant=given.get("quant") or _named_by(parameters, settings.quant_params),
-        isolate=given.get("isolate", False),
-        gpus=given.get("gpus"),
-    )
+    model = given.get("model") or _named_by(parameters, settings.model_params)
+    quant = given.get("quant") or _named_by(parameters, settings.quant_params)
+    identity = Identity(stable_nodeid(item), path, line, model, quant)
+    return Spec(identity, checks, parameters, given.get("isolate", False), given.get("gpus"))
 
 
 def _merge(marks: list[pytest.Mark], settings: Settings) -> _Merged:
@@ -112,8 +103,8 @@ def _merge(marks: list[pytest.Mark], settings: Settings) -> _Merged:
             raise KeywordError(f"it takes keywords only: {KEYWORDS}")
         keywords |= parse_keywords(mark.kwargs, _PARSERS)
     given = {name: value for name, value in keywords.items() if value is not None}
-    checks = {name: value for name, value in given.items() if name in CHECK_PARSERS}
-    return _Merged(marks, given, Checks(**{"tolerance": settings.tolerance, **checks}))
+    checks = {name: value for name, value in given.items() if name in table.PARSERS}
+    return _Merged(marks, given, {**settings.default_keywords, **checks})
 
 
 def _named_by(parameters: Mapping[str, object], names: tuple[str, ...]) -> str | None:

@@ -14,7 +14,8 @@ from typing import Any
 MAX_SIZE = 1 << 30
 MAX_DEPTH = 64
 
-_MERGE_MARKER = re.compile(r"^(?:<{7}|={7}|>{7})", re.MULTILINE)
+_MERGE_MARKER = re.compile(r"(?<![^\r\n])(?:<{7}|={7}|>{7})")
+_ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b")
 _LFS_POINTER = "version https://git-lfs."
 _STRING_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*"|[-+.\w]+')
 _UNFINISHED_VALUE = re.compile(r"\s*[-+.\w\\]*\s*")
@@ -28,7 +29,7 @@ class _BadNumber(Exception):
     pass
 
 
-def read(path: Path, *, whole_numbers: bool = False) -> object:
+def read(path: Path) -> object:
     """Return the document in the file at `path`."""
     try:
         _check_size(path.stat().st_size, str(path))
@@ -37,16 +38,12 @@ def read(path: Path, *, whole_numbers: bool = False) -> object:
         raise DamagedFile(f"{path}: no such file") from None
     except OSError as error:
         raise DamagedFile(f"{path}: cannot be read: {error.strerror or error}") from None
-    return parse(data, str(path), whole_numbers=whole_numbers)
+    return parse(data, str(path))
 
 
-def parse(data: bytes, name: str, *, whole_numbers: bool = False) -> object:
-    """Return the document in `data`, whatever its line ends or Unicode encoding.
-
-    With `whole_numbers`, 1024.0 reads as the int that a tool such as jq or pandas saved so.
-    """
+def parse(data: bytes, name: str) -> object:
+    """Return the document in `data`, whatever its line ends or Unicode encoding."""
     _check_size(len(data), name)
-    text = _decode(data, name)
 
     def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
         # json keeps the last of two equal keys, which would hide a bad merge.
@@ -59,17 +56,19 @@ def parse(data: bytes, name: str, *, whole_numbers: bool = False) -> object:
     def number(word: str) -> float:
         if not math.isfinite(value := float(word)):
             raise _BadNumber(word)
-        return int(value) if whole_numbers and value.is_integer() else value
+        return value
 
     too_deep = DamagedFile(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels")
     try:
         document = json.loads(
-            text, object_pairs_hook=unique, parse_float=number, parse_constant=number
+            data, object_pairs_hook=unique, parse_float=number, parse_constant=number
         )
     except json.JSONDecodeError as error:
         raise DamagedFile(_explain(error, name)) from None
+    except UnicodeDecodeError as error:
+        raise DamagedFile(_explain_bytes(error, name)) from None
     except _BadNumber as error:
-        word = error.args[0]
+        word, text = error.args[0], data.decode(errors="ignore").replace("\0", "")
         at = next((m.start() for m in _STRING_OR_WORD.finditer(text) if m[0] == word), 0)
         raise DamagedFile(
             f"{name}, line {_line(text, at)}: {word[:40]} is not a finite number"
@@ -129,25 +128,18 @@ def _check_size(size: int, name: str) -> None:
         raise DamagedFile(f"{name}: {size:,} bytes is above the limit of {MAX_SIZE:,}")
 
 
-def _decode(data: bytes, name: str) -> str:
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise DamagedFile(f"{name}: is a compressed archive; unpack it first")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
-        cause = (
-            "is cut short"
-            if error.end == len(data)
-            else f"is not {encoding.upper()} text; save it as UTF-8"
-        )
-        raise DamagedFile(f"{name}, line {_line(before, len(before))}: the file {cause}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _line(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+    return len(re.split(r"\r\n?|\n", text[:position]))
+
+
+def _explain_bytes(error: UnicodeDecodeError, name: str) -> str:
+    if error.object.startswith(_ARCHIVES):
+        return f"{name}: is a compressed archive; unpack it first"
+    before = error.object[: error.start].decode(error.encoding, "replace")
+    cause = f"is not {error.encoding.upper()} text; save it as UTF-8"
+    if error.end == len(error.object):
+        cause = "is cut short"
+    return f"{name}, line {_line(before, len(before))}: the file {cause}"
 
 
 def _explain(error: json.JSONDecodeError, name: str) -> str:
@@ -163,7 +155,7 @@ def _explain(error: json.JSONDecodeError, name: str) -> str:
         error.msg != "Extra data" and _UNFINISHED_VALUE.fullmatch(text, error.pos)
     )
     if ran_out and text.lstrip().startswith(("{", "[")):
-        return f"{name}, line {error.lineno}: the file is cut short"
+        return f"{name}, line {_line(text, error.pos)}: the file is cut short"
     place = f"{name}, line {error.lineno}, column {error.colno}"
     return f"{place}: not valid JSON: {_slip(text, error.pos) or error.msg}"
 

@@ -5,37 +5,48 @@ Sizes are bytes, and None is "not measured". Everything here survives execnet an
 
 from __future__ import annotations
 
-from typing import Any, Final, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypedDict
+
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.schema import Rule
 
 FORMAT: Final = 1
-FIGURES: Final = ("peak", "residual", "collected", "reserved", "non_torch")
+OUT_OF_MEMORY: Final = "out of memory"
+"""The `check` of a failure for running out."""
 
 Verdict = Literal["passed", "failed", "no baseline", "not measured"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 
 
-class FigureData(TypedDict):
-    peak: int | None
-    residual: int | None
-    collected: int | None
-    reserved: int | None
-    non_torch: int | None
+TimelineRow = Annotated[list[float], Rule("four numbers", lambda row: len(row) == 4)]
+
+if TYPE_CHECKING:  # the keys that code names; at run time there is one for each figure
+
+    class FigureData(TypedDict):
+        peak: int | None
+        residual: int | None
+        reserved: int | None
+        non_torch: int | None
+
+    class BaselineData(TypedDict):
+        peak: int
+        residual: int
+
+else:
+    FigureData = TypedDict("FigureData", dict.fromkeys(FIGURES, int | None))
+    # The worst device's recorded figures. An older baseline may lack all but these two.
+    BaselineData = TypedDict(
+        "BaselineData", dict.fromkeys(IN_BASELINES, int | None) | {"peak": int, "residual": int}
+    )
 
 
 class ProcessData(TypedDict):
-    """One process's share. Listed only where a child process used a GPU."""
+    """One process's figures. Listed only where a child process used a GPU."""
 
     pid: int
     command: str
     devices: dict[str, FigureData]
     notes: list[str]
-
-
-class BaselineData(TypedDict):
-    """The worst device's recorded figures."""
-
-    peak: int
-    residual: int
 
 
 class EstimateData(TypedDict):
@@ -69,7 +80,7 @@ class TraceData(TypedDict):
 
 
 class SectionData(FigureData):
-    """A measured stretch: a test, a phase, a sweep point or a wider fixture."""
+    """A test, a phase, a sweep point or a wider fixture."""
 
     name: str
     devices: dict[str, FigureData]
@@ -100,6 +111,7 @@ class SweepData(TypedDict):
 class FailureData(TypedDict):
     check: str
     phase: str | None
+    fixture: str | None  # both are None for a failure of the whole test
     message: str
 
 
@@ -122,7 +134,7 @@ class Result(SectionData):
     fixtures: list[SectionData]
     sweeps: list[SweepData]
     # Per device, rows of [start in seconds, end in seconds, highest level, level at the end].
-    timeline: dict[str, list[list[float]]]
+    timeline: dict[str, list[TimelineRow]]
     failures: list[FailureData]
     hints: list[str]
 
@@ -131,3 +143,9 @@ class Results(TypedDict):
     format: int
     environment: dict[str, Any]
     tests: list[Result]
+
+
+def size_of(figures: object, name: str) -> int | None:
+    """The figure `name` of a section, a device or a baseline, for code that loops over them."""
+    size: int | None = figures.get(name)  # type: ignore[attr-defined]
+    return size

@@ -1,4 +1,4 @@
-"""Gathers results from test reports, and is the only part that writes anything."""
+"""Gathers results from test reports, and writes the baselines and the reports."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.report import ReportError, overview, terminal, write_report
 from pytest_gpumem.report.annotations import github_annotations
+from pytest_gpumem.report.junit import junit_properties
 
 
 class Controller:
@@ -43,9 +44,13 @@ class Controller:
             return f"gpumem: simulating {simulation.count} x {simulation.card.name}"
         return None
 
+    # Before JUnit's own hook. Not in the test's process, since a fault can yet change the result.
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if result := getattr(report, "gpumem", None):
             self._results.append(result)
+            if getattr(self._config.option, "xmlpath", None):
+                report.user_properties = [*report.user_properties, *junit_properties(result)]
         elif self._settings.strict and report.when == "call" and report.passed:
             self._passed.add(report.nodeid)
 
@@ -69,6 +74,8 @@ class Controller:
             self._errors += self._survey.usage_errors
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
             return
+        for result in tests:
+            self._config.hook.pytest_gpumem_result(config=self._config, result=result)
         self._change_baselines(tests, session)
         if not (self._only_looked() or session.exitstatus == pytest.ExitCode.USAGE_ERROR):
             self._write_reports(tests)

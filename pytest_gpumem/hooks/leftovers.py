@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import traceback
 from types import TracebackType
 
 import pytest
 
 from pytest_gpumem.hooks.wide_fixtures import fixtures_of
-
-
-def drop_last_traceback() -> None:
-    """pytest keeps a failed test's frames, and so its tensors, for post-mortem debugging."""
-    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
-        vars(sys).pop(name, None)
+from pytest_gpumem.measure.tracebacks import drop_last_traceback
 
 
 def release(item: pytest.Item, tracebacks: list[TracebackType]) -> None:

@@ -5,42 +5,34 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Generator
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import pytest
 
-from pytest_gpumem import simulator
+from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.fixture import GpuMem
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.baselines import Store
-from pytest_gpumem.checks.failure import Failure
+from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.keywords import KeywordError
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.config.spec import spec_of
-from pytest_gpumem.data.errors import CheckFailed, is_out_of_memory
+from pytest_gpumem.data.errors import CheckFailed, is_out_of_memory, size_asked_for
+from pytest_gpumem.data.log import log
 from pytest_gpumem.data.results import Outcome
-from pytest_gpumem.hooks import snapshots
-from pytest_gpumem.hooks.leftovers import drop_last_traceback, release
-from pytest_gpumem.hooks.wide_fixtures import WideFixtures
-from pytest_gpumem.measure.children.tracker import ChildTracker
-from pytest_gpumem.report.junit import junit_properties
+from pytest_gpumem.hooks import simulated_values, snapshots
+from pytest_gpumem.hooks.instruments import Instruments
+from pytest_gpumem.hooks.judging import Judging
+from pytest_gpumem.hooks.leftovers import release
+from pytest_gpumem.judge import explain
+from pytest_gpumem.judge.result import result_of
+from pytest_gpumem.judge.verdict import Judgement, Preview, judge, preview
+from pytest_gpumem.measure.tracebacks import drop_last_traceback
 from pytest_gpumem.simulator.values import events, restart_budget
 
-if TYPE_CHECKING:
-    from pytest_gpumem.measure.meter import Meter
-
-_TRY_SIMULATING = "--gpumem-simulate=a100-40gb runs it on a simulated one"
 _NOT_MARKED = "pytest_gpumem.current() works only inside a test that has the gpumem marker"
-_READ_SKIPPED_VALUE = (
-    "This test read a value that the simulator had skipped, and saw zeros in its place. "
-    "If it depends on that value, raise --gpumem-value-limit."
-)
-_READ_UNCOMPUTED_VALUE = (
-    "This test read a value after work that the simulator cannot compute at any value limit ({}). "
-    "If it depends on that work's result, run it on a real GPU."
-)
 
 _breaches_key = pytest.StashKey[list[Failure]]()
 
@@ -51,11 +43,14 @@ class _Run:
 
     item: pytest.Item
     recording: Recording
+    announcer: Announcer
     gpumem: GpuMem
     checkpoint: events.Checkpoint
-    stage: str = "setup"
+    stage: Literal["setup", "call", "called", "teardown"] = "setup"
     outcome: Outcome = "passed"
-    shown: list[Failure] = dataclasses.field(default_factory=list)
+    """What pytest has shown."""
+    preview: Preview | None = None
+    judgement: Judgement | None = None
     tracebacks: list[TracebackType] = dataclasses.field(default_factory=list)
 
 
@@ -66,19 +61,18 @@ class Runner:
     def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
         self._config = config
         self._settings = settings
-        self._store = store
-        self._tracker = (
-            ChildTracker()
-        )  # now, since a child may outlive the unmarked test that starts it
-        config.add_cleanup(self._tracker.close)
-        self._meter: Meter | None = None
-        self._wide: WideFixtures | None = None
+        self._instruments = Instruments(config, settings)
+        self._judging = Judging(config, settings, store)
         self._run: _Run | None = None
         outer, Runner.current = Runner.current, self
         config.add_cleanup(lambda: setattr(Runner, "current", outer))
 
     def gpumem(self, item: pytest.Item | None = None) -> GpuMem:
-        """The running test's object. An `item` that is not yet measured is from now on."""
+        """The running test's object.
+
+        A test that asks for the fixture through `getfixturevalue` was not known to need measuring,
+        so its measuring starts here.
+        """
         __tracebackhide__ = True
         if self._run is None and item is not None:
             self._begin(item).stage = "called"
@@ -109,15 +103,15 @@ class Runner:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        if request.scope != "function" and not self._run and self._obstacle() is None:
+        if request.scope != "function" and not self._run and not self._instruments.obstacle():
             drop_last_traceback()
-        if self._wide is None:
+        if (wide := self._instruments.wide_fixtures) is None:
             return (yield)
-        self._wide.before_any_setup(fixturedef, request)
+        wide.before_any_setup(fixturedef, request)
         if request.scope == "function":
             return (yield)
         try:
-            with self._wide.measuring(fixturedef, request):
+            with wide.measuring(fixturedef, request):
                 restart_budget()
                 return (yield)
         finally:
@@ -137,23 +131,24 @@ class Runner:
                 self._run.stage = "called"
         # unittest keeps a test's failure for pytest to pick up later.
         if (run := self._run) and not getattr(item, "_excinfo", None):
-            run.recording.ran_to_end = True
+            run.recording.attempt.ran_to_end = True
             self._attach_fixtures(run)
-            self._raise(run, run.recording.judge_call())
+            run.recording.catch_up()
+            run.announcer.raise_new(self._preview(run).failures)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         __tracebackhide__ = True
         if (run := self._run) is None:
             return (yield)
-        run.stage = "teardown"
+        run.stage, attempt = "teardown", run.recording.attempt
         try:
             yield
         finally:
             self._finish(run)
-        own_outcome = run.recording.own_outcome
-        if own_outcome == "skipped" or (own_outcome == "passed" and run.recording.ran_to_end):
-            self._raise(run, run.recording.failures)
+        run.judgement = self._judge(run)
+        if attempt.completed or attempt.own_outcome == "skipped":
+            run.announcer.raise_new(run.judgement.failures)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -167,122 +162,124 @@ class Runner:
                 self._run = None
         return report
 
-    def _obstacle(self) -> str | None:
-        from pytest_gpumem.measure import allocator, cards, meter  # they import torch
-
-        if not cards.visible():
-            return f"{cards.why_none()}; {_TRY_SIMULATING}"
-        obstacle = allocator.blind_spot()
-        if obstacle is None and self._meter is None:
-            simulation = simulator.active()
-            self._meter = meter.Meter(
-                self._tracker,
-                context_bytes=simulation.card.context_bytes if simulation else None,
-                trace_root=self._settings.root if self._settings.trace else None,
-            )
-            self._wide = WideFixtures(self._meter)
-        return obstacle
-
     def _begin(self, item: pytest.Item) -> _Run:
-        spec = spec_of(item)
-        recording = Recording(spec, self._settings, self._store)
-        gpumem = GpuMem(recording, Progress(self._config))
-        run = self._run = _Run(item, recording, gpumem, events.checkpoint())
-        recording.earlier_breaches = item.stash.get(_breaches_key, [])
-
-        recording.obstacle = self._obstacle()
-        if self._meter and not recording.obstacle:
-            visible = len(self._meter.card_names())
-            if spec.gpus and spec.gpus > visible:
-                recording.obstacle = (
-                    f"it needs {spec.gpus} GPUs and sees {visible}; "
-                    f"--gpumem-simulate=a100-40gb:{spec.gpus} runs it on simulated ones"
-                )
-                return run
+        recording = Recording(spec := spec_of(item))
+        announcer = Announcer(recording, self._settings)
+        gpumem = GpuMem(recording, announcer, Progress(self._config))
+        run = self._run = _Run(item, recording, announcer, gpumem, events.checkpoint())
+        recording.attempt.earlier_breaches = item.stash.get(_breaches_key, ())
+        recording.attempt.obstacle = self._instruments.obstacle(spec.gpus)
+        if (meter := self._instruments.meter) and not recording.attempt.obstacle:
             drop_last_traceback()
             try:
-                recording.start(self._meter)
+                recording.start(meter)
             except KeywordError as error:
                 raise pytest.UsageError(f"gpumem marker of {item.nodeid}: {error}") from None
         return run
 
     def _require_gpu(self, run: _Run) -> None:
         __tracebackhide__ = True
-        if obstacle := run.recording.obstacle:
-            self._raise(run, run.recording.judge_call())
+        if obstacle := run.recording.attempt.obstacle:
+            run.announcer.raise_new(self._preview(run).failures)
             raise pytest.skip.Exception(f"gpumem: {obstacle}", _use_item_location=True)
 
-    def _raise(self, run: _Run, failures: list[Failure]) -> None:
-        fresh = [failure for failure in failures if failure not in run.shown]
-        if fresh and not self._settings.report_only:
-            run.shown += fresh
-            raise CheckFailed(run.recording.describe(fresh), pytrace=False)
+    def _preview(self, run: _Run) -> Preview:
+        attempt = run.recording.attempt
+        run.preview = preview(attempt, self._judging.baseline_of(attempt), self._judging.policy)
+        if attempt.completed and any(failure.figure for failure in run.preview.failures):
+            run.recording.look_for_unused_graphs(run.recording.whole)
+        return run.preview
+
+    def _judge(self, run: _Run) -> Judgement:
+        attempt = run.recording.attempt
+        for note in events.since(run.checkpoint).notes:
+            run.recording.note(note)
+        baseline = self._judging.baseline_of(attempt)
+        judgement = judge(attempt, baseline, self._judging.policy, run.preview)
+        if attempt.completed and any(failure.figure for failure in judgement.failures):
+            run.recording.look_for_unused_graphs(run.recording.whole)
+        return judgement
 
     def _attach_fixtures(self, run: _Run) -> None:
-        if self._wide and run.recording.running:
-            used = self._wide.used_by(run.item)
-            if used or run.recording.fixtures:
+        if (wide := self._instruments.wide_fixtures) and run.recording.running:
+            used = wide.used_by(run.item)
+            if used or run.recording.attempt.fixtures:
                 run.recording.set_fixtures(used)
 
     def _before_wide_teardown(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         run = self._run
         if run and run.stage == "teardown":
             self._finish(run)
-        if self._wide:
-            self._wide.begin_teardown(fixturedef, bool(run and run.recording.running))
+        if wide := self._instruments.wide_fixtures:
+            wide.begin_teardown(fixturedef, bool(run and run.recording.running))
 
     def _finish(self, run: _Run) -> None:
-        if run.recording.running:
-            if self._wide:
-                self._wide.end_teardown()
-            self._attach_fixtures(run)
-            release(run.item, run.tracebacks)
-        run.recording.finish()
+        if not run.recording.running:
+            return
+        if wide := self._instruments.wide_fixtures:
+            wide.end_teardown()
+        self._attach_fixtures(run)
+        release(run.item, run.tracebacks)
+        try:
+            run.item.ihook.pytest_gpumem_release(item=run.item)
+        finally:
+            run.recording.finish()
 
     def _observe(self, run: _Run, report: pytest.TestReport, error: BaseException | None) -> None:
-        recording = run.recording
+        attempt = run.recording.attempt
         if error and error.__traceback__ and report.when == "call":
             run.tracebacks.append(error.__traceback__)
         is_subtest = run.stage == "call" and report.when == "call"
         if report.passed and report.when == "call" and run.stage == "called":
-            recording.ran_to_end = True  # for a test that was already running when we were asked
+            attempt.ran_to_end = True  # for a test that was already running when we were asked
         if report.passed or (is_subtest and report.skipped):
             return
         outcome: Outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
         if run.outcome != "failed":
             run.outcome = outcome
-        if report.when == "call" and not is_subtest and not recording.ran_to_end:
+        if report.when == "call" and not is_subtest and not attempt.ran_to_end:
             self._show_deferred(run, report, error)
         if isinstance(error, CheckFailed):
             return
-        if recording.own_outcome != "failed":
-            recording.own_outcome = outcome
-        if error and is_out_of_memory(error) and (failure := recording.ran_out_of_memory(error)):
-            report.sections.append(("gpumem", recording.describe([failure])))
-        if report.failed and (activity := events.since(run.checkpoint)).read_skipped_value:
-            causes = ", ".join(activity.not_computable)
-            advice = _READ_UNCOMPUTED_VALUE.format(causes) if causes else _READ_SKIPPED_VALUE
+        if report.when == "teardown":
+            attempt.teardown_outcome, run.judgement = outcome, None
+        elif attempt.own_outcome != "failed":
+            attempt.own_outcome = outcome
+        if error and is_out_of_memory(error) and run.recording.running:
+            self._show_out_of_memory(run, report, error)
+        if report.failed and (advice := simulated_values.advice(run.checkpoint)):
             report.sections.append(("gpumem", advice))
 
     def _show_deferred(self, run: _Run, report: pytest.TestReport, error: object) -> None:
         """Breaches that were waiting for the end of a test that never got there."""
-        if waiting := [f for f in run.recording.breaches_so_far if f.message not in str(error)]:
-            report.sections.append(("gpumem", run.recording.describe(waiting)))
+        told = str(error)
+        breaches = (f for f in self._preview(run).failures if f.figure and f.message not in told)
+        if waiting := list(breaches):
+            report.sections.append(("gpumem", run.announcer.describe(waiting)))
+
+    def _show_out_of_memory(
+        self, run: _Run, report: pytest.TestReport, error: BaseException
+    ) -> None:
+        recording = run.recording
+        recording.catch_up()
+        recording.look_for_unused_graphs(recording.whole)
+        failure = explain.out_of_memory(recording.attempt.test.measurement, size_asked_for(error))
+        recording.attempt.findings.append(Findings([failure]))
+        report.sections.append(("gpumem", run.announcer.describe([failure])))
 
     def _attach_result(self, run: _Run, report: pytest.TestReport) -> None:
         item, recording = run.item, run.recording
         recording.finish()
-        for note in events.since(run.checkpoint).notes:
-            recording.note(note)
-        trace = recording.trace
-        if trace and trace.recent and (recording.failures or run.outcome == "failed"):
-            recording.note(snapshots.save(item, trace))
-        if breaches := recording.breaches_to_carry_over():
-            item.stash[_breaches_key] = breaches
-        result = recording.result(run.outcome)
+        judgement = run.judgement or self._judge(run)  # a teardown that failed was not judged
+        if judgement.lasting_breaches:
+            item.stash[_breaches_key] = list(judgement.lasting_breaches)
+        environment = self._judging.policy.environment
+        result = result_of(recording.attempt, judgement, run.outcome, environment)
+        trace = recording.whole.trace if recording.whole else None
+        if trace and trace.recent and (judgement.failures or run.outcome == "failed"):
+            result["notes"].append(snapshots.save(item, trace))
+        log.debug("%s: %s, with a peak of %s B", item.nodeid, judgement.verdict, result["peak"])
         report.gpumem = result  # type: ignore[attr-defined]
-        if getattr(self._config.option, "xmlpath", None):
-            report.user_properties += junit_properties(result)
 
 
 def current() -> GpuMem:

@@ -40,12 +40,12 @@ class WideFixtures:
             return value
 
         request.getfixturevalue = get_and_note
-        span = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
+        opened = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
         try:
             yield
         finally:
             del request.getfixturevalue
-            self._live[fixturedef] = self._meter.close(span)
+            self._live[fixturedef] = self._meter.close(opened)
 
     def begin_teardown(self, fixturedef: pytest.FixtureDef[Any], during_test: bool) -> None:
         self._live.pop(fixturedef, None)

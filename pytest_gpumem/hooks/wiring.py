@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,18 +12,23 @@ from pytest_gpumem import parallel, simulator
 from pytest_gpumem.baselines import Store
 from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.data.log import log
 from pytest_gpumem.hooks.controller import Controller
 from pytest_gpumem.hooks.runner import Runner
 from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.simulator import simulation
 
 
 def prepare_process(config: pytest.Config, simulate: str | None, value_limit: int | None) -> None:
     parallel.start_worker(config)
     if simulate is not None:
+        began_elsewhere = simulation.is_passed_on()
         try:
             simulator.activate(simulate, value_limit=value_limit)
         except simulator.SimulatorError as error:
             raise pytest.UsageError(f"--gpumem-simulate={simulate}: {error}") from None
+        if not began_elsewhere:
+            config.add_cleanup(simulation.withdraw)
 
 
 class Wiring:
@@ -31,6 +38,9 @@ class Wiring:
         self._survey = Survey()
         self._settings = parallel.with_controllers_flags(config.stash[settings_key], config)
         config.stash[settings_key] = self._settings
+        if self._settings.debug:
+            config.add_cleanup(partial(log.setLevel, log.level))
+            log.setLevel(logging.DEBUG)
         if sent := parallel.from_controller(config).get("gpumem_baselines"):
             self._store = Store(Path(sent["folder"]), sent["copies"])
         else:

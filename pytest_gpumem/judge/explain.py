@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import shlex
+from collections.abc import Iterable, Mapping
 
-from pytest_gpumem import simulator
 from pytest_gpumem.baselines.entries import Record, grown_sites
-from pytest_gpumem.checks.failure import Failure
-from pytest_gpumem.config.options import Settings
-from pytest_gpumem.data.results import Site
+from pytest_gpumem.checks.failure import Failure, Findings
+from pytest_gpumem.checks.section import WHOLE_TEST
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.results import OUT_OF_MEMORY, Site
 from pytest_gpumem.data.sizes import MiB, format_size
+from pytest_gpumem.judge.attempt import Attempt
 from pytest_gpumem.measure.measurement import Measurement
 from pytest_gpumem.report.overview import location
 
@@ -24,17 +24,58 @@ _SITES_SHOWN = 3
 _PROCESSES_SHOWN = 8
 
 
-def with_sites(failure: Failure, measurement: Measurement, record: Record | None = None) -> Failure:
+def explained(
+    findings: Findings, measurement: Measurement, record: Record | None = None
+) -> Findings:
+    """`findings`, with the lines, processes and hints behind each failure."""
+    if not findings.failures:
+        return findings
+    failures = [_explained(f, measurement, record) if f.figure else f for f in findings.failures]
+    return dataclasses.replace(findings, failures=failures)
+
+
+def out_of_memory(measurement: Measurement, asked_for: int | None) -> Failure:
+    """The failure of a test that ran out."""
+    lead = (
+        f"out of memory: {format_size(asked_for)} was asked for, after a peak of "
+        f"{format_size(measurement.peak)} in {WHOLE_TEST}."
+    )
+    if measurement.trace and (site := measurement.trace["out_of_memory"]):
+        lead += f"\nAsked for at:\n{_describe_site(site, format_size(site['size']))}"
+    advice = "\nHold less at once, or use a larger card."
+    failure = _explained(Failure(OUT_OF_MEMORY, WHOLE_TEST, advice, "peak"), measurement, None)
+    return dataclasses.replace(failure, message=lead + failure.message)
+
+
+def hints_of(failures: Iterable[Failure], attempt: Attempt) -> list[str]:
+    return list(dict.fromkeys([*(hint for f in failures for hint in f.hints), *attempt.hints]))
+
+
+def environment_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:
+    if then == now or not then:
+        return ""
+    return "; ".join(
+        f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
+        for name in sorted(then.keys() | now.keys())
+        if then.get(name) != now.get(name)
+    )
+
+
+def _explained(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
+    failure = _with_processes(_with_sites(failure, measurement, record), measurement)
+    return dataclasses.replace(failure, hints=tuple(_hints(measurement, failure.check)))
+
+
+def _with_sites(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
     """Add the lines that hold the memory; against a traced baseline, those that grew."""
-    if measurement.trace is None or failure.figure not in ("peak", "residual"):
+    if measurement.trace is None or not (moment := FIGURES[failure.figure or ""].sites):
         return failure
-    at_peak = failure.figure == "peak"
-    everywhere = measurement.trace["peak"] if at_peak else measurement.trace["residual"]
+    at_peak, everywhere = moment == "peak", measurement.trace[moment]
     sites = [site for site in everywhere if failure.device in (None, site["device"])]
     heading = "Held at the peak:" if at_peak else "Still held:"
     rows = [(format_size(site["size"]), site) for site in sites]
 
-    recorded = (record or {}).get("sites", {}).get(failure.figure)
+    recorded = (record or {}).get("sites", {}).get(moment)
     if failure.check == "baseline" and recorded is not None:
         # A baseline's sites are of all devices together. Those of the failing one go first.
         ordered = sorted(everywhere, key=lambda site: site not in sites)
@@ -44,12 +85,12 @@ def with_sites(failure: Failure, measurement: Measurement, record: Record | None
     if not rows:
         return failure
     summary, _, advice = failure.message.partition("\n")
-    lines = [describe_site(site, size) for size, site in rows[:_SITES_SHOWN]]
+    lines = [_describe_site(site, size) for size, site in rows[:_SITES_SHOWN]]
     return dataclasses.replace(failure, message="\n".join([summary, heading, *lines, advice]))
 
 
-def with_processes(failure: Failure, measurement: Measurement) -> Failure:
-    """Add each process's share, where a child has one."""
+def _with_processes(failure: Failure, measurement: Measurement) -> Failure:
+    """Add each process's figure, where a child has one."""
     rows = [
         (size, f"process {process.pid} ({process.command})", process.notes)
         for process in measurement.processes
@@ -66,15 +107,15 @@ def with_processes(failure: Failure, measurement: Measurement) -> Failure:
     return dataclasses.replace(failure, message="\n".join([summary, "By process:", *lines, advice]))
 
 
-def describe_site(site: Site, size: str) -> str:
+def _describe_site(site: Site, size: str) -> str:
     blocks = f", {site['count']:,} blocks" if site["count"] > 1 else ""
     details = [site["code"], f"through {site['library']}" if site["library"] else ""]
     indented = (f"{'':15}{detail}" for detail in details if detail)
     return "\n".join([f"{size:>13}  {location(site)}{blocks}", *indented])
 
 
-def hints(measurement: Measurement, check: str) -> list[str]:
-    """What a failed part's own figures suggest."""
+def _hints(measurement: Measurement, check: str) -> list[str]:
+    """What a failed section's own figures suggest."""
     found = []
     peak, collected, reserved = measurement.peak or 0, measurement.collected, measurement.reserved
     if collected and (check == "max_collected" or collected >= max(peak // 10, MiB)):
@@ -83,18 +124,9 @@ def hints(measurement: Measurement, check: str) -> list[str]:
             "a reference cycle holds it"
         )
     idle = (reserved or 0) - peak
-    if check in ("max_reserved", "out of memory") and idle >= max(peak // 4, 32 * MiB):
+    if check in ("max_reserved", OUT_OF_MEMORY) and idle >= max(peak // 4, 32 * MiB):
         found.append(
             f"the allocator reserved {format_size(idle)} more than was ever requested at once: "
             "fragmentation, which PYTORCH_ALLOC_CONF=expandable_segments:True may cure"
         )
     return found
-
-
-def rerun_with_trace(nodeid: str, settings: Settings) -> str:
-    path, separator, name = nodeid.partition("::")
-    path = os.path.relpath(settings.root / path, settings.invocation_dir)
-    command = ["pytest", path + separator + name, "--gpumem-trace", *settings.to_repeat]
-    if simulation := simulator.active():
-        command.append(f"--gpumem-simulate={simulation.spec}")
-    return f"To see which lines hold the memory: {shlex.join(command)}"

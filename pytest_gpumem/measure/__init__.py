@@ -1,1 +1,4 @@
-"""Turn torch's allocator counters and NVML into measurements. Knows nothing of pytest."""
+"""Turn torch's allocator counters and NVML into measurements. Knows nothing of pytest.
+
+Every Python child of a run imports this file, so it imports nothing.
+"""

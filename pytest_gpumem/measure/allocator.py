@@ -1,4 +1,4 @@
-"""torch's caching allocator. The private calls that measuring needs are here and in history.py.
+"""torch's caching allocator.: its counters, and cuBLAS's workspaces in it.
 
 Nothing here initialises CUDA or opens a context.
 """
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_gpumem.measure import cards
+from pytest_gpumem.startup import patches
 
 Stats = dict[str, Any]
 
@@ -77,42 +78,21 @@ def blind_spot() -> str | None:
     return DISABLED if is_enabled else None
 
 
-def has_context(device: int) -> bool | None:
-    """Whether this process has opened a context on `device`; None if torch cannot say."""
-    ask = getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    return ask(device) if ask else None
-
-
-def devices_in_use() -> list[int]:
-    """Those on which this process has opened a context, or may have."""
-    if not cards.is_initialized():
-        return []
-    return [device for device in range(len(cards.visible())) if has_context(device) is not False]
-
-
 def free_what_was_lent() -> None:
     """A tensor that was sent to another process outlives both holders, until torch looks again."""
     if collect := getattr(torch._C, "_cuda_ipc_collect", None):
         collect()
 
 
-def when_initialized(callback: Callable[[], None]) -> None:
-    """Call `callback` once the program has initialised CUDA, or now if it has."""
-    # A queued call runs under torch's lock, which queueing another would wait on for ever.
-    in_queued_call = hasattr(getattr(torch.cuda, "_tls", None), "is_initializing")
-    if cards.is_initialized() or in_queued_call:
-        callback()
-    elif queue := getattr(torch.cuda, "_lazy_call", None):
-        queue(callback)
-
-
 @functools.cache
-def shared() -> Allocator:
+def instance() -> Allocator:
+    """The one for this process, until its patches are undone."""
+    patches.PEAK_COUNTERS.on_undo(instance.cache_clear)
     return Allocator()
 
 
 class Allocator:
-    """Shares torch's one set of peak counters with the code under test, unseen by it.
+    """Uses torch's one set of peak counters beside the code under test, unseen by it.
 
     Our resets hide peaks from that code, so they are added back to what it reads.
     Its resets hide peaks from us, so they are noted first.
@@ -128,12 +108,14 @@ class Allocator:
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         # Patched in torch._C, since the public names may already have been imported elsewhere.
         for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
-            wrap(torch._C, name, self._program_reads)
+            patches.PEAK_COUNTERS.wrap(torch._C, name, self._program_reads)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
-            wrap(torch._C, name, self._program_resets)
+            patches.PEAK_COUNTERS.wrap(torch._C, name, self._program_resets)
         for name in ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"):
-            wrap(torch._C, name, self._program_resets_counts)
-        wrap(torch._C, "_cuda_cudaCachingAllocator_enable", self._program_enables)
+            patches.PEAK_COUNTERS.wrap(torch._C, name, self._program_resets_counts)
+        patches.PEAK_COUNTERS.wrap(
+            torch._C, "_cuda_cudaCachingAllocator_enable", self._program_enables
+        )
         self._watch_graphs()
 
     def new_reader(self) -> Reader:
@@ -188,16 +170,6 @@ class Allocator:
             clear()
         return clear is not None
 
-    def empty_cache(self, device: int) -> None:
-        """Return cached memory and finish the frees that wait on a stream.
-
-        `device` must have a context: with it current, none is opened on another.
-        """
-        with torch.cuda.device(device):
-            if not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize(device)
-                torch.cuda.empty_cache()
-
     def _program_reads(self, read: Callable[[int], Stats], device: int) -> Stats:
         with self._lock:
             return _raise_peaks(read(device), self._hidden_from_program.get(device))
@@ -232,26 +204,13 @@ class Allocator:
             reset(graph)
             self._graphs.discard(graph)
 
-        wrap(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
-        wrap(torch.cuda.CUDAGraph, "reset", reset)
+        patches.GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
+        patches.GRAPHS.wrap(torch.cuda.CUDAGraph, "reset", reset)
         if cards.is_initialized():
             kinds = [torch.cuda.CUDAGraph]
             for kind in kinds:  # it grows meanwhile
                 kinds += kind.__subclasses__()
             self._graphs.update(o for o in gc.get_referrers(*kinds) if type(o) in kinds)
-
-
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Route calls of `owner.name`, if there is one, through `around(original, ...)`."""
-    original = getattr(owner, name, None)
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
 
 
 def _raise_peaks(stats: Stats, earlier: Stats | None) -> Stats:

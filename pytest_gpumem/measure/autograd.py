@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import allocator
+from pytest_gpumem.measure import allocator, devices
+from pytest_gpumem.startup import patches
 
 _RUN_BACKWARD = "_engine_run_backward"
 
@@ -28,7 +29,8 @@ class BackwardPass(NamedTuple):
 
 
 @functools.cache
-def shared() -> AutogradThreads:
+def instance() -> AutogradThreads:
+    patches.BACKWARD_PASSES.on_undo(instance.cache_clear)
     return AutogradThreads()
 
 
@@ -39,16 +41,16 @@ class AutogradThreads:
         self._unseen = not hasattr(torch.autograd, _RUN_BACKWARD)  # so always wait
         self._used = self._unseen
         self._running: list[None] = []  # append and pop need no lock
-        allocator.wrap(torch.autograd, _RUN_BACKWARD, self._on_backward)
+        patches.BACKWARD_PASSES.wrap(torch.autograd, _RUN_BACKWARD, self._on_backward)
 
     def wait(self) -> None:
         """Return once they have let go of their gradients, which they do after a pass returns."""
-        if not self._used or self._running or allocator.shared().graph_alive:
+        if not self._used or self._running or allocator.instance().graph_alive:
             return
         # A thread takes its next task only when done with the last, and an empty one costs no
         # memory. After a sticky CUDA error it fails, yet the counters can still be read.
         with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError):
-            for device in allocator.devices_in_use():
+            for device in devices.in_use():
                 with torch.cuda.device(device):
                     nothing = torch.empty(0, device=device, requires_grad=True)
                     nothing.backward(torch.empty_like(nothing))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Mapping
 from importlib import metadata
 
 _LIBRARIES = ("accelerate", "bitsandbytes", "transformers")
@@ -29,13 +28,3 @@ def describe() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return dict(sorted(found.items()))
-
-
-def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    if then == now or not then:
-        return []
-    return [
-        f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
-        for name in sorted(then.keys() | now.keys())
-        if then.get(name) != now.get(name)
-    ]

@@ -1,4 +1,4 @@
-"""The allocator's own log of events, shared politely with a test that records one too."""
+"""The allocator's own log of events, which a test may be recording too."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import allocator, autograd, cards
+from pytest_gpumem.measure import autograd, cards, cuda_start
 from pytest_gpumem.measure.autograd import BackwardPass
+from pytest_gpumem.startup import patches
 
 MAX_EVENTS = 100_000
 
@@ -28,7 +29,8 @@ class Log(NamedTuple):
 
 
 @functools.cache
-def shared() -> History:
+def instance() -> History:
+    patches.HISTORY.on_undo(instance.cache_clear)
     return History()
 
 
@@ -41,9 +43,9 @@ class History:
         self._switching = False
         self._theirs = cards.is_initialized() and _is_enabled()
         self._gap: str | None = None
-        self._autograd = autograd.shared()
+        self._autograd = autograd.instance()
         for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
-            allocator.wrap(torch._C, name, self._on_switch)
+            patches.HISTORY.wrap(torch._C, name, self._on_switch)
 
     def restart(self, wanted: bool, with_frames: bool) -> None:
         """Forget all events, and from now on record them only if `wanted`."""
@@ -53,7 +55,7 @@ class History:
             self._apply()
         elif wanted and not self._queued:
             self._queued = True
-            allocator.when_initialized(self._apply)
+            cuda_start.when_started(self._apply, until=patches.WAITING)
 
     def drain(self) -> Log:
         gap = self._gap

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.results import TraceData
 
 
@@ -34,27 +36,8 @@ NO_EXTRAS = Needs()
 
 
 @dataclass(frozen=True)
-class Figures:
-    """One device's figures, in bytes above the level at the start. None is "not measured"."""
-
-    peak: int | None = None
-    residual: int | None = None
-    collected: int | None = None
-    reserved: int | None = None
-    non_torch: int | None = None
-    peak_without_workspaces: int | None = None
-    """Known wherever an estimate needs it."""
-    in_use: bool = False
-    """The device held some memory of this process or a child, from whatever time."""
-
-    @property
-    def moved(self) -> bool:
-        return bool(self.peak or self.residual or self.reserved or self.non_torch)
-
-
-@dataclass(frozen=True)
 class ProcessFigures:
-    """One process's contribution, on each device that it touched."""
+    """One process's figures, on each device that it touched."""
 
     pid: int
     command: str
@@ -86,30 +69,14 @@ class Measurement:
     started: float = field(default=0.0, repr=False)
     ended: float = field(default=0.0, repr=False)
 
-    @property
-    def peak(self) -> int | None:
-        """Most memory requested from torch at one moment."""
-        return self.worst("peak")
+    if TYPE_CHECKING:  # each figure is a property, added below
+
+        def __getattr__(self, figure: str) -> int | None: ...
 
     @property
-    def residual(self) -> int | None:
-        """Still held at the end, after garbage collection."""
-        return self.worst("residual")
-
-    @property
-    def collected(self) -> int | None:
-        """Freed only by garbage collection: reference cycles."""
-        return self.worst("collected")
-
-    @property
-    def reserved(self) -> int | None:
-        """Highest rise of what torch's allocator holds from the driver."""
-        return self.worst("reserved")
-
-    @property
-    def non_torch(self) -> int | None:
-        """Rise of the process's NVML figure that `reserved` does not explain."""
-        return self.worst("non_torch")
+    def refusals(self) -> int:
+        """The first release's name for `failed_allocations`."""
+        return self.failed_allocations
 
     def required(self) -> Measurement:
         """Itself, for a caller that cannot go on without figures."""
@@ -130,3 +97,11 @@ class Measurement:
             raise RuntimeError(f"read the figures of phase {self.name!r} after its block has ended")
         values = {device: getattr(figures, figure) for device, figures in self.devices.items()}
         return values if values and None not in values.values() else None
+
+
+def _worst_of(name: str) -> property:
+    return property(lambda measurement: measurement.worst(name), doc=f"{FIGURES[name].meaning}.")
+
+
+for _name in FIGURES:
+    setattr(Measurement, _name, _worst_of(_name))

@@ -23,7 +23,7 @@ _meters: weakref.WeakSet[Meter] = weakref.WeakSet()
 
 
 class Meter:
-    """Measures any number of nested or overlapping sections. It needs a card and working counters."""
+    """Measures any number of nested or overlapping sections. It needs working counters."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Meter:
         _meters.add(self)
 
     def open(self, name: str, needs: Needs, *, exclusive: bool = False) -> OpenSection:
-        """Start a section. An exclusive one pauses all others, so that they are not charged for it."""
+        """Start a section. An exclusive one pauses all others, which are not charged for it."""
         with self._lock:
             if not self._active:
                 self._start_afresh()
@@ -66,7 +66,7 @@ class Meter:
             return section.fill_in(self._last_time)
 
     def levels(self, section: OpenSection) -> dict[tuple[str, int], int]:
-        """Settle, and return what `section` holds by figure ("residual", "non_torch") and device."""
+        """Settle, and return what `section` holds, by figure and device."""
         with self._lock:
             self._cut(self._probe.clean)
             tallies = section.tallies.items()
@@ -102,7 +102,7 @@ class Meter:
             self._prepare()
 
     def expect_failed_allocations(self, count: int) -> None:
-        """Tell the active sections that running out of memory so often was a result, and no loss."""
+        """Tell the active sections that running out of memory so often was only a result."""
         with self._lock:
             for section in self._active:
                 section.expected_failures += count
@@ -115,6 +115,7 @@ class Meter:
         self._cards_at_start = cards.visible()
         if self._tracker.forked:  # the tests themselves run in a fork, as under pytest-forked
             self._tracker = ChildTracker()
+            self._tracker.start()
             self._tracker.attach(self._context_bytes)
 
     def _cards(self) -> list[Card]:

@@ -8,8 +8,9 @@ from types import FrameType
 
 import torch
 
-from pytest_gpumem.measure import allocator, cards, nvml
+from pytest_gpumem.measure import cards, cuda_start, devices, nvml
 from pytest_gpumem.measure.nvml import Card
+from pytest_gpumem.startup import patches
 
 CONTEXT_UNKNOWN = (
     "non_torch cannot be from_controller from the CUDA context that was opened here; "
@@ -34,7 +35,7 @@ class NonTorchGauge:
         if not nvml.available():
             return None
         initialized = cards.is_initialized()
-        if initialized and allocator.has_context(device) is False:
+        if initialized and devices.has_context(device) is False:
             return 0
         used = _used(card)
         if used is None and not initialized:
@@ -58,7 +59,7 @@ class NonTorchGauge:
         """Learn what a context costs, by reading NVML as the torch call that opens one returns."""
         if not (self._watching or self._levels or self._seen_contexts or self._stated_context):
             self._watching = True
-            allocator.when_initialized(self._start_profiling)
+            cuda_start.when_started(self._start_profiling, until=patches.WAITING)
 
     def stop_watching(self) -> None:
         self._watching = False
@@ -75,7 +76,7 @@ class NonTorchGauge:
         if not cards.is_initialized():
             return
         for device, card in enumerate(cards.visible()):
-            if allocator.has_context(device):
+            if devices.has_context(device):
                 self.stop_watching()
                 # Only a first tensor, or a call such as set_device, proves that torch opened it;
                 # a direct cudaMalloc would have its bytes taken for the context's.

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pytest_gpumem.measure import allocator, autograd, cards, first_imports, history
+from pytest_gpumem.measure import allocator, autograd, cards, devices, first_imports, history
 from pytest_gpumem.measure.allocator import UNUSED
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.non_torch import NonTorchGauge
@@ -35,10 +35,10 @@ class Probe:
 
     def __init__(self, context_bytes: int | None, *, guest: bool = False) -> None:
         first_imports.prevent_frame_cycles()
-        self._allocator = allocator.shared()
+        self._allocator = allocator.instance()
         self._reader = self._allocator.new_reader()
-        self._history = history.shared()
-        self._autograd = autograd.shared()
+        self._history = history.instance()
+        self._autograd = autograd.instance()
         self._guest = guest
         self._logging = self._tracing = False
         self._last: Readings = {}
@@ -145,11 +145,11 @@ class Probe:
         return not (self._guest and Probe._host_pid == os.getpid())
 
     def _look(self) -> Readings:
-        devices = [] if allocator.blind_spot() else allocator.devices_in_use()
-        return {device: self._allocator.look(device, self._reader) for device in devices}
+        in_use = [] if allocator.blind_spot() else devices.in_use()
+        return {device: self._allocator.look(device, self._reader) for device in in_use}
 
     def _take(self) -> Readings:
-        return {d: self._allocator.take(d, self._reader) for d in allocator.devices_in_use()}
+        return {d: self._allocator.take(d, self._reader) for d in devices.in_use()}
 
     def _is_settled(self, now: Readings, clean: Levels | None, collect: bool) -> bool:
         """Whether there is nothing to free, since nothing has happened after the last time."""

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pytest_gpumem.measure import allocator
+from pytest_gpumem.measure import allocator, devices
 from pytest_gpumem.measure.allocator import Reading
 
 GRAPH_ALIVE = "a CUDA graph is alive, so cuBLAS workspaces were not freed and may be counted"
@@ -35,7 +35,7 @@ class Settling:
             if reading.reserved:
                 # After a sticky CUDA error this fails, yet the counters can still be read.
                 with contextlib.suppress(RuntimeError):
-                    allocator.shared().empty_cache(device)
+                    devices.empty_cache(device)
         self._read_again()
 
     def free_workspaces(self) -> Levels:
@@ -43,24 +43,24 @@ class Settling:
         before = self.readings
         if not levels_of(before):
             return {}
-        if allocator.shared().graph_alive:
+        if allocator.instance().graph_alive:
             self.notes.append(GRAPH_ALIVE)
             return {}
-        if not allocator.shared().free_workspaces():
+        if not allocator.instance().free_workspaces():
             self.unknown["residual"] = "this torch cannot free its cuBLAS workspaces"
         self._read_again()
         return self._freed_since(before)
 
     def collect(self, clean: Levels | None, young_since: int | None) -> Levels:
         """Collect garbage unless the level is `clean`, and return what it held."""
-        before, had_graph = self.readings, allocator.shared().graph_alive
+        before, had_graph = self.readings, allocator.instance().graph_alive
         if levels_of(before) not in ({}, clean):
             # A test's own garbage is all in the youngest generation, which is quick to sweep.
             only_young = collections() == young_since
             young = self._collect(generation=0)
             if young not in ({}, clean) and self._collect(generation=2) != young and only_young:
                 self.notes.append(OLD_GARBAGE)
-        if had_graph and not allocator.shared().graph_alive:
+        if had_graph and not allocator.instance().graph_alive:
             self.free_workspaces()
         return self._freed_since(before)
 

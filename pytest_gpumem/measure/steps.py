@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_gpumem.measure.measurement import Figures
+from pytest_gpumem.data.figures import Figures
 
 
 @dataclass

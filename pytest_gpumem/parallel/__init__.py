@@ -13,8 +13,7 @@ import pytest
 from pytest_gpumem.baselines import Store
 from pytest_gpumem.config.options import Settings, settings_key
 from pytest_gpumem.config.spec import spec_of
-from pytest_gpumem.hooks.controller import Controller
-from pytest_gpumem.parallel import broker, cuda, recovery, workers
+from pytest_gpumem.parallel import broker, recovery, workers
 from pytest_gpumem.parallel.isolation import Isolation
 from pytest_gpumem.parallel.job import job_key
 from pytest_gpumem.parallel.sticky import StickyErrors
@@ -46,7 +45,7 @@ def with_controllers_flags(settings: Settings, config: pytest.Config) -> Setting
     return dataclasses.replace(settings, **from_controller(config).get(workers.FLAGS, {}))
 
 
-def register_for_controller(config: pytest.Config, controller: Controller) -> None:
+def register_for_controller(config: pytest.Config, controller: recovery.Controller) -> None:
     settings, register = config.stash[settings_key], config.pluginmanager.register
     register(recovery.NotRun(controller), "gpumem-not-run")
     if config.getoption("dist", "no") != "no" and config.getoption("tx", None):
@@ -69,7 +68,6 @@ def register_for_tests(config: pytest.Config, measured: list[pytest.Item], store
         return
     settings, register = config.stash[settings_key], config.pluginmanager.register
     sent = getattr(config, "workerinput", {})
-    cuda.await_torch()
     if recovery.ROSTER in sent:
         register(recovery.Roster(sent[recovery.ROSTER]), "gpumem-roster")
     if broker.CHANNEL in sent:

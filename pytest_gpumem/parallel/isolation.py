@@ -15,8 +15,9 @@ import pytest
 
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.judge.result import crashed, with_fault
 from pytest_gpumem.measure.children.hook import without_tracking
-from pytest_gpumem.parallel import cuda, ending, items, unmeasured
+from pytest_gpumem.parallel import cuda, ending, items
 from pytest_gpumem.parallel.ending import Ending
 from pytest_gpumem.parallel.job import JOB, LOG, STREAMS, Job, read_events
 
@@ -161,7 +162,10 @@ def _account_for_crash(
         if not end.crashed:
             return
         when, moment = "teardown", "after the test"
+        # Reports such as JUnit's close a test at its first teardown report, so there must be one.
         result = getattr(last, "gpumem", None)
+        reports.remove(last)
+        troubles = [last.longreprtext, *troubles]
     elif last is None or last.when == "teardown":
         when, moment = "setup", "before the test's body ran"
     elif last.when == "setup" and last.passed:
@@ -178,15 +182,16 @@ def _account_for_crash(
         message = f"this isolated test's process {end} {moment}."
     details = [*troubles, _text(folder / LOG)]
     failed = items.report_of(item, when, "\n\n".join(filter(None, [message, *details])))
+    failed.user_properties = last.user_properties if last else []
     failed.sections = [
         *(last.sections if last else []),
         *((f"Captured {s} {when}", text) for s in STREAMS if (text := _text(folder / s))),
     ]
     reports += [failed] if when == "teardown" else [failed, items.report_of(item, "teardown")]
     if result:
-        unmeasured.fail(result, unmeasured.CRASH, message)
+        result = with_fault(result, "crash", message)
     else:
-        result = unmeasured.crashed(unmeasured.identity_of(item), message)
+        result = crashed(spec_of(item).identity, message)
     reports[-1].gpumem = result  # type: ignore[attr-defined]
 
 

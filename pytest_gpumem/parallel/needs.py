@@ -8,7 +8,7 @@ from pytest_gpumem.baselines import BaselineError, Store
 from pytest_gpumem.baselines.entries import Record, count_key, recorded_sizes
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.config.spec import spec_of
-from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB
 from pytest_gpumem.parallel import items
 
 # Baselines hold requested bytes. The allocator rounds them up, and cannot reuse every gap.
@@ -24,15 +24,14 @@ def recorded_need(
     A `fresh` process has none of the fixtures that this one has. Each child opens a `context`.
     """
     spec = spec_of(item)
+    (nodeid, _, _, model, quant), keywords = spec.identity, spec.keywords
     try:
-        entries = store.entries(
-            BaselineFile.of(spec.nodeid, spec.model, spec.quant, gpu), spec.nodeid
-        )
+        entries = store.entries(BaselineFile.of(nodeid, model, quant, gpu), nodeid)
     except BaselineError:  # the test itself will say so
         return None
     # It may use fewer cards than it is given.
     found = [entries[key] for n in range(cards, 0, -1) if (key := count_key(n)) in entries]
-    if not (found and "peak" in found[0] and spec.checks.baseline):
+    if not (found and "peak" in found[0] and keywords.get("baseline", True)):
         return None
     fixtures = [
         record
@@ -43,9 +42,13 @@ def recorded_need(
     kept = sum(_busiest(record, "residual") for record in fixtures)
     passing = [_busiest(record, "peak") - _busiest(record, "residual") for record in fixtures]
     peak = kept + max([_busiest(found[0], "peak"), *passing])
-    slack = max(peak * _SLACK_PERCENT // 100, spec.checks.tolerance.of(peak)) + _SLACK
-    reserved = max(peak + slack, kept + (spec.checks.max_reserved or 0))
-    return reserved + (spec.checks.max_non_torch or 0) + context * int(found[0].get("children", 0))
+    slack = (
+        max(peak * _SLACK_PERCENT // 100, keywords.get("tolerance", DEFAULT_TOLERANCE).of(peak))
+        + _SLACK
+    )
+    reserved = max(peak + slack, kept + keywords.get("max_reserved", 0))
+    contexts = context * found[0].get("children", 0)
+    return int(reserved + keywords.get("max_non_torch", 0) + contexts)
 
 
 def _busiest(record: Record, figure: str) -> int:

@@ -5,20 +5,29 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, Protocol
 
 import pytest
 
 from pytest_gpumem.config import marker
-from pytest_gpumem.hooks.controller import Controller
-from pytest_gpumem.parallel import unmeasured
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.data.results import Result
+from pytest_gpumem.judge.attempt import Identity
+from pytest_gpumem.judge.result import crashed, not_run
 from pytest_gpumem.parallel.sticky import NOT_RUN, RETIRING, Recovery
-from pytest_gpumem.parallel.unmeasured import Identity
 
 ROSTER = "gpumem_roster"
 RECOVERY = "gpumem_recovery"
 
 _BY_SCOPE = ("loadscope", "loadfile", "loadgroup")
+
+
+class Controller(Protocol):
+    """Whoever gathers the run's results."""
+
+    def add_result(self, result: Result) -> None: ...
+
+    def add_error(self, error: str) -> None: ...
 
 
 class NotRun:
@@ -51,7 +60,7 @@ class Roster:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         measured = filter(marker.is_measured, session.items)
-        self._channel.send({item.nodeid: unmeasured.identity_of(item) for item in measured})
+        self._channel.send({item.nodeid: tuple(spec_of(item).identity) for item in measured})
 
 
 class LostWorkers:
@@ -60,7 +69,7 @@ class LostWorkers:
     def __init__(self, config: pytest.Config, controller: Controller) -> None:
         self._config = config
         self._controller = controller
-        self._roster: dict[str, Identity] = {}
+        self._roster: dict[str, Any] = {}  # the fields of each `Identity`
         self._channels: list[Any] = []  # execnet closes one that is dropped
         self._ended: set[str] = set()
         self._retiring: dict[Any, str] = {}
@@ -100,7 +109,7 @@ class LostWorkers:
         # Not failed if pytest-rerunfailures has queued it again.
         if (nodeid := self._measured(crashitem)) and report.failed:
             self._ended.add(nodeid)
-            report.gpumem = unmeasured.crashed(self._roster[nodeid], f"{report.longrepr}.")  # type: ignore[attr-defined]
+            report.gpumem = crashed(Identity(*self._roster[nodeid]), f"{report.longrepr}.")  # type: ignore[attr-defined]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, exitstatus: int) -> None:
@@ -110,7 +119,7 @@ class LostWorkers:
         missing = self._roster.keys() - self._ended
         reason = "not run, since the run stopped after losing a worker"
         for nodeid in missing:
-            self._controller.add_result(unmeasured.not_run(self._roster[nodeid], reason))
+            self._controller.add_result(not_run(Identity(*self._roster[nodeid]), reason))
         if missing:
             self._controller.add_error(f"{_tests(len(missing))} {reason}.")
 
@@ -124,14 +133,14 @@ class LostWorkers:
         """Schedulers that deal by scope retry a crashed test until it has used up every restart."""
         scopes = getattr(session.sched, "assigned_work", {}).get(node, {})
         unfinished = ((done, test) for done in scopes.values() for test in done if not done[test])
-        done, crashed = next(unfinished, (None, ""))
-        if done and self._measured(crashed):
-            done[crashed] = True
+        done, culprit = next(unfinished, (None, ""))
+        if done and self._measured(culprit):
+            done[culprit] = True
             # Before 3.9, xdist deals a finished scope again, and waits for ever for its tests.
             for finished in [scope for scope in scopes if all(scopes[scope].values())]:
                 del scopes[finished]
             session.sched.remove_node(node)
-            session.handle_crashitem(crashed, node)
+            session.handle_crashitem(culprit, node)
 
     def _recovery_for(self, node: Any) -> Recovery:
         option = self._config.option

@@ -9,7 +9,9 @@ import pytest
 
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.options import Settings
-from pytest_gpumem.parallel import cuda, isolation, items, unmeasured, workers
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.judge.result import not_run, with_fault
+from pytest_gpumem.parallel import cuda, isolation, items, workers
 
 CUDA_ERROR = "cuda error"
 RETIRING = "gpumem_retiring"
@@ -104,12 +106,12 @@ class Aftermath:
             return report
         if item is self._culprit:
             if result := getattr(report, "gpumem", None):
-                unmeasured.fail(result, CUDA_ERROR, self._explanation)
+                report.gpumem = with_fault(result, CUDA_ERROR, self._explanation)  # type: ignore[attr-defined]
             if self._recovery == "replace":
                 setattr(report, RETIRING, self._cause)
         elif turned_away:
             outcome: Literal["failed", "skipped"] = "failed" if self._strict else "skipped"
-            identity = unmeasured.identity_of(item)
-            report.gpumem = unmeasured.not_run(identity, f"not run, since {self._cause}", outcome)  # type: ignore[attr-defined]
+            identity = spec_of(item).identity
+            report.gpumem = not_run(identity, f"not run, since {self._cause}", outcome)  # type: ignore[attr-defined]
             setattr(report, NOT_RUN, self._cause)
         return report

@@ -51,14 +51,14 @@ def start(config: pytest.Config) -> None:
     if text := os.environ.get(WORKER_VARIABLE):
         patches.WORKER_CARDS.set_variable(WORKER_VARIABLE, None)
         config.add_cleanup(patches.WORKER_CARDS.undo)
-        from_controller = json.loads(text)
+        orders = json.loads(text)
         try:
-            if from_controller["simulation"]:
-                simulation.join(from_controller["simulation"])
+            if orders["simulation"]:
+                simulation.join(orders["simulation"])
         except simulator.SimulatorError as error:
             raise pytest.UsageError(f"this worker cannot simulate a GPU: {error}") from None
-        if from_controller["seat"] is not None:
-            config.stash[seats.cards_key] = seats.take_seat(from_controller["seat"])
+        if orders["seat"] is not None:
+            config.stash[seats.cards_key] = seats.take_seat(orders["seat"])
 
 
 def leave() -> NoReturn:

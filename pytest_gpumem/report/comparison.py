@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from pytest_gpumem.baselines.entries import GATED_FIGURES, grown_sites, sizes_by_site
-from pytest_gpumem.data.results import Result, Results, SectionData, Site
+from pytest_gpumem.baselines.entries import grown_sites, sizes_by_site
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.results import OUT_OF_MEMORY, Result, Results, SectionData, Site
 from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.report import overview
 
@@ -35,9 +36,11 @@ class Side:
     def ran_out(self) -> bool:
         """Whether memory ran out, which leaves a peak far below what the work needs."""
         whole, name = self.section is self.test, self.section["name"]
+        if any(self.section is fixture for fixture in self.test["fixtures"]):
+            return False
         points = (point for sweep in self.test["sweeps"] for point in sweep["points"])
         return any(point["out_of_memory"] and point["phase"] == name for point in points) or any(
-            failure["check"] == "out of memory" and (whole or failure["phase"] == name)
+            failure["check"] == OUT_OF_MEMORY and (whole or failure["phase"] == name)
             for failure in self.test["failures"]
         )
 
@@ -98,7 +101,7 @@ class Pair:
     def status(self) -> Status:
         if not (self.old and self.new):
             return "added" if self.new else "removed"
-        rises = [self.rise(name) for name in GATED_FIGURES]
+        rises = [self.rise(name) for name in IN_BASELINES]
         if any(rise and rise > 0 for rise in rises):
             return "grew"
         if None in rises:
@@ -119,7 +122,7 @@ class Pair:
         """Whether a figure rose by more than `allowance`, or was known and no longer is."""
         return self.new is not None and any(
             old is not None and (new is None or new - old > allowance.of(old))
-            for old, new in map(self.figures, GATED_FIGURES)
+            for old, new in map(self.figures, IN_BASELINES)
         )
 
     def grown_sites(self) -> list[tuple[int, Site]]:
@@ -127,8 +130,8 @@ class Pair:
         old, new = (side.section["trace"] if side else None for side in (self.old, self.new))
         if not (old and new):
             return []
-        name = max(GATED_FIGURES, key=lambda name: self.rise(name) or 0)
-        before, after = (t["peak"] if name == "peak" else t["residual"] for t in (old, new))
+        name = max(IN_BASELINES, key=lambda name: self.rise(name) or 0)
+        before, after = (trace[FIGURES[name].sites or "peak"] for trace in (old, new))
         grown = grown_sites(after, sizes_by_site(before))
         return [(rise, site) for rise, site in grown if rise > grown[0][0] // 100]
 
@@ -154,7 +157,7 @@ def compare(old: Results, new: Results) -> Comparison:
     pairs.sort(
         key=lambda pair: (
             STATUSES.index(pair.status),
-            -max(abs(pair.rise(name) or 0) for name in GATED_FIGURES),
+            -max(abs(pair.rise(name) or 0) for name in IN_BASELINES),
             pair.label,
         )
     )
@@ -194,8 +197,8 @@ def _index(results: Results, by_card: set[str]) -> dict[Key, Side]:
             *((phase["name"], phase) for phase in test["phases"]),
             *((f"fixture {fixture['name']}", fixture) for fixture in test["fixtures"]),
         ):
-            place = test["nodeid"], card, name
-            repeats[place] += 1
+            identity = test["nodeid"], card, name
+            repeats[identity] += 1
             for rank in range(1, max(min(test["gpus_used"], len(section["devices"])), 1) + 1):
-                sides[Key(*place, repeats[place], rank)] = Side(test, section, rank)
+                sides[Key(*identity, repeats[identity], rank)] = Side(test, section, rank)
     return sides

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from pytest_gpumem.baselines.entries import GATED_FIGURES
-from pytest_gpumem.data.results import FIGURES
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import markup, overview
 from pytest_gpumem.report.comparison import STATUSES, Comparison, Pair
@@ -23,7 +22,7 @@ def as_text(comparison: Comparison) -> str:
     ]
     for pair in _changed(comparison):
         lines += ["", f"{pair.status}: {pair.label}" + (f" ({pair.remark})" if pair.remark else "")]
-        lines += [f"    {name:<9} {_movement(pair, name)}" for name in GATED_FIGURES]
+        lines += [f"    {name:<9} {_movement(pair, name)}" for name in IN_BASELINES]
         lines += [f"    {site}" for site in _sites(pair)]
     lines += ["", _totals(comparison)]
     return "\n".join(map(one_line, lines)).lstrip("\n") + "\n"
@@ -39,13 +38,13 @@ def as_markdown(comparison: Comparison) -> str:
         ]
         parts.append("\n".join([head, *markup.fitting(rows, markup.MAX_SIZE // 50, "rows")]))
     if changed := _changed(comparison):
-        head = markup.header(["Change", "Test", "Peak", "Residual"], text_columns=2)
+        head = markup.header(["Change", "Test", *map(str.capitalize, IN_BASELINES)], text_columns=2)
         rows = [
             markup.row(
                 [
                     pair.status + (f" ({pair.remark})" if pair.remark else ""),
                     "<br>".join(map(code, [pair.label, *_sites(pair)])),
-                    *(_movement(pair, name, arrow="→", gap="<br>") for name in GATED_FIGURES),
+                    *(_movement(pair, name, arrow="→", gap="<br>") for name in IN_BASELINES),
                 ]
             )
             for pair in changed

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from pytest_gpumem.data.results import FIGURES, Result, Results, SectionData
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.results import Result, Results, SectionData, size_of
 from pytest_gpumem.report.files import read_results
 
 Rows = Literal["tests", "phases", "devices"]
@@ -16,7 +17,7 @@ _Row = dict[str, Any]
 
 _SIZES = dict.fromkeys(FIGURES, "Int64")
 _TEST = dict.fromkeys(("nodeid", "model", "quant", "gpu", "verdict"), "string")
-_SECTION = _SIZES | dict.fromkeys(("baseline_peak", "baseline_residual", "estimate"), "Int64")
+_SECTION = _SIZES | dict.fromkeys([*(f"baseline_{n}" for n in IN_BASELINES), "estimate"], "Int64")
 _REMARKS = {"failed_checks": "string", "notes": "string"}
 _COLUMNS = {
     "tests": _TEST
@@ -82,8 +83,7 @@ def _section_row(test: Result, section: SectionData) -> _Row:
         **test,
         **section,
         "phase": None if section is test else section["name"],
-        "baseline_peak": baseline["peak"] if baseline else None,
-        "baseline_residual": baseline["residual"] if baseline else None,
+        **{f"baseline_{name}": size_of(baseline or {}, name) for name in IN_BASELINES},
         "estimate": estimate["peak"] if estimate else None,
         "failed_checks": ", ".join(dict.fromkeys(checks)),
         "notes": "; ".join(section["notes"]),

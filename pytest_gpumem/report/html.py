@@ -8,6 +8,7 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.results import Results
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
@@ -26,6 +27,7 @@ def render(results: Results) -> str:
         overview=overview,
         tests=tests,
         data=[{**test, "remark": overview.outcome_remark(test)} for test in tests],
+        figures={name: figure.meaning for name, figure in FIGURES.items()},
         grid=overview.model_grid(tests),
         cards=overview.cards(tests),
         simulated=overview.simulation_notice(tests),

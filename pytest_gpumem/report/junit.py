@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from pytest_gpumem.data.results import FIGURES, Result, SectionData
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.results import Result, SectionData, size_of
 
 
 def junit_properties(result: Result) -> list[tuple[str, object]]:
@@ -20,17 +21,14 @@ def junit_properties(result: Result) -> list[tuple[str, object]]:
         "notes": "; ".join(result["notes"]) or None,
     }
     for phase in result["phases"]:
-        properties[f"phase.{phase['name']}.peak"] = phase["peak"]
-        properties[f"phase.{phase['name']}.residual"] = phase["residual"]
+        properties |= {f"phase.{phase['name']}.{n}": size_of(phase, n) for n in IN_BASELINES}
     return [(f"gpumem.{name}", value) for name, value in properties.items() if value is not None]
 
 
 def _sizes(section: SectionData) -> Iterator[tuple[str, object]]:
-    figures: Mapping[str, object] = section
     for name in FIGURES:
-        yield name, figures[name]
-    if baseline := section["baseline"]:
-        yield "baseline.peak", baseline["peak"]
-        yield "baseline.residual", baseline["residual"]
+        yield name, size_of(section, name)
+    for name in IN_BASELINES:
+        yield f"baseline.{name}", size_of(section["baseline"] or {}, name)
     if estimate := section["estimate"]:
         yield "estimate", estimate["peak"]

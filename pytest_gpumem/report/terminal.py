@@ -65,31 +65,33 @@ def _test_rows(test: Result, everything: bool) -> list[Row]:
 
 def _fixture_rows(tests: list[Result]) -> list[Row]:
     """A fixture is listed by every test that uses it, and shown once."""
-    first_users: dict[tuple[object, ...], tuple[SectionData, str]] = {}
+    first_users: dict[tuple[object, ...], tuple[SectionData, str, str]] = {}
     for test in tests:
+        failed = {failure["fixture"] for failure in test["failures"]}
         for fixture in test["fixtures"]:
-            key = fixture["name"], fixture["peak"], fixture["residual"], _change(fixture)
-            first_users.setdefault(key, (fixture, test["nodeid"].rpartition("::")[2]))
+            verdict = "failed" * (fixture["name"] in failed)
+            key = fixture["name"], fixture["peak"], fixture["residual"], _change(fixture), verdict
+            first_users.setdefault(key, (fixture, test["nodeid"].rpartition("::")[2], verdict))
     return [
         row
-        for fixture, user in first_users.values()
-        for row in _section_rows(fixture, f"fixture {fixture['name']} (of {user})", "", "")
+        for fixture, user, verdict in first_users.values()
+        for row in _section_rows(fixture, f"fixture {fixture['name']} (of {user})", verdict, "")
     ]
 
 
 def _section_rows(section: SectionData, name: str, verdict: str, indent: str) -> list[Row]:
     peak, residual, non_torch = (format_size(section[k]) for k in ("peak", "residual", "non_torch"))
     rows: list[Row] = [(indent + name, peak, _change(section), residual, non_torch, verdict)]
-    shares = (
+    breakdown = (
         [("", section["devices"])]
         if sum(bool(d["peak"]) for d in section["devices"].values()) > 1
         else []
     )
     if not section["name"]:
-        shares += [
+        breakdown += [
             (f"pid {p['pid']} ({p['command']}) ", p["devices"]) for p in section["processes"]
         ]
-    for owner, devices in shares:
+    for owner, devices in breakdown:
         rows += [
             (
                 f"{indent}  {owner}cuda:{index}",

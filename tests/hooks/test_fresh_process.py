@@ -27,7 +27,7 @@ def test_an_unmarked_suite_imports_nothing_heavy(suite):
 
         def pytest_unconfigure():
             heavy = {"torch", "pandas", "pynvml", "numpy", "jinja2", "plotly", "ctypes"}
-            heavy |= {f"pytest_gpumem.{part}" for part in ("wiring", "spec", "simulator")}
+            heavy |= {f"pytest_gpumem.{m}" for m in ("hooks.wiring", "config.spec", "simulator")}
             print("imported:", sorted(heavy & set(sys.modules)))
         """,
         "conftest.py",

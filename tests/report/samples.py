@@ -33,7 +33,7 @@ def many(count, like="test_steady", /, **changes):
 
 
 def failure(message, check="max_peak", phase=None):
-    return {"check": check, "phase": phase, "message": message}
+    return {"check": check, "phase": phase, "fixture": None, "message": message}
 
 
 def awkward(like):

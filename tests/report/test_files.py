@@ -75,7 +75,7 @@ def test_minimal_keys_are_enough_and_absent_figures_are_unknown(tmp_path):
         ({"phases": None}, "tests[1].phases must be a list, not null"),
         ({"devices": {"0": {"peak": []}}}, "tests[1].devices['0'].peak must be"),
         ({"baseline": {"peak": 1}}, 'tests[1].baseline has no "residual"'),
-        ({"timeline": {"0": [[1, 2]]}}, "tests[1].timeline['0'] must have four numbers"),
+        ({"timeline": {"0": [[1, 2]]}}, "tests[1].timeline['0'][0] must be four numbers"),
     ],
 )
 def test_a_wrong_value_is_named_by_its_key(tmp_path, changes, message):

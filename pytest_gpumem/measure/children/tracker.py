@@ -37,7 +37,7 @@ _lock = threading.RLock()
 
 
 class ChildTracker:
-    """Children that are started between its creation and `close` report to it."""
+    """Children that are started between `start` and `close` report to it."""
 
     def __init__(self) -> None:
         self._address = f"pytest-gpumem-{os.getpid()}-{os.urandom(8).hex()}"
@@ -47,17 +47,21 @@ class ChildTracker:
         self._needs = Needs()
         self._measuring = False
         self._failure: Exception | None = None
-        self.open = SUPPORTED
+        self.open = False
         self.forked = False
         """This is a fork's copy, which sees nothing."""
-        if self.open:
-            self._listeners = []
-            with contextlib.suppress(OSError):  # in a sandbox that forbids it, all are sampled
-                self._listeners.append(wire.listen(self._address))
-            self._watcher = threading.Thread(target=self._watch, name="pytest-gpumem", daemon=True)
-            _trackers.add(self)
-            hook.announce(self._address)
-            self._watcher.start()
+
+    def start(self) -> None:
+        if self.open or self.forked or not SUPPORTED:
+            return
+        self.open = True
+        self._listeners = []
+        with contextlib.suppress(OSError):  # in a sandbox that forbids it, all are sampled
+            self._listeners.append(wire.listen(self._address))
+        self._watcher = threading.Thread(target=self._watch, name="pytest-gpumem", daemon=True)
+        _trackers.add(self)
+        hook.announce(self._address)
+        self._watcher.start()
 
     def attach(self, context_bytes: int | None) -> None:
         """A meter is about to use this tracker. `context_bytes` is a context's cost, if known."""

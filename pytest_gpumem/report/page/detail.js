@@ -1,12 +1,6 @@
 // Everything known about one test. Only the open test has elements or charts.
 
-const FIGURES = {
-  peak: "Most memory requested from torch at one moment",
-  residual: "Still held at the end, after garbage collection",
-  collected: "Freed only by that collection: reference cycles",
-  reserved: "Highest rise of what torch's allocator holds from the driver",
-  non_torch: "Rise of the process's NVML figure that torch does not explain",
-};
+const FIGURES = JSON.parse(document.getElementById("figures").textContent);
 const detail = document.getElementById("detail");
 
 function showDetail(test) {
@@ -25,7 +19,10 @@ function showDetail(test) {
   fill(detail, [
     element("h2", {}, test.nodeid),
     tags(test),
-    test.failures.map(({ check, phase, message }) => callout("failure", phase ? `${check} in ${phase}` : check, message)),
+    test.failures.map(({ check, phase, fixture, message }) => {
+      const section = fixture ? `fixture ${fixture}` : phase;
+      return callout("failure", section ? `${check} in ${section}` : check, message);
+    }),
     test.hints.filter((hint) => !messages.includes(hint)).map((hint) => callout("hint", "hint", hint)),
     figureTiles(test),
     Object.values(test.timeline).some((rows) => rows.length) && [
@@ -78,7 +75,7 @@ function figureTiles(test) {
     return element("div", { title: meaning },
       element("small", {}, name),
       sized(test[name], "strong"),
-      recorded !== undefined && element("small", {}, `baseline ${size(recorded)}`),
+      Number.isFinite(recorded) && element("small", {}, `baseline ${size(recorded)}`),
       name === "peak" && test.estimate && element("small", {}, `estimate ${size(test.estimate.peak)}`),
     );
   }));
@@ -101,7 +98,7 @@ function processTable(processes) {
 }
 
 function sectionTable(noun, test, sections) {
-  const failed = new Set(test.failures.map((failure) => failure.phase));
+  const failed = new Set(test.failures.map((failure) => failure[noun.toLowerCase()]));
   const columns = [
     [noun, (s) => [element("code", failed.has(s.name) ? { class: "up" } : {}, s.name), notesOf(s)]],
     ["peak", (s) => sized(s.peak)],

@@ -17,6 +17,7 @@ from pytest_gpumem.measure.children.tracker import ChildTracker
 @pytest.fixture
 def tracker():
     tracker = ChildTracker()
+    tracker.start()
     yield tracker
     tracker.close()
 

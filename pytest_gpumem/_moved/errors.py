@@ -1,0 +1,3 @@
+"""This module is now `pytest_gpumem.data.errors`."""
+
+from pytest_gpumem.data.errors import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""This module is now `pytest_gpumem.data.jsonfile`."""
+
+from pytest_gpumem.data.jsonfile import *  # noqa: F403

@@ -1,0 +1,64 @@
+"""Puts a test's failures into words, and raises them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pytest_gpumem import simulator
+from pytest_gpumem.api.recording import Recording
+from pytest_gpumem.checks.failure import Failure, Findings
+from pytest_gpumem.config.options import Settings
+from pytest_gpumem.data.errors import CheckFailed
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.judge.explain import explained, hints_of
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.section import OpenSection
+
+
+class Announcer:
+    def __init__(self, recording: Recording, settings: Settings) -> None:
+        self._recording = recording
+        self._settings = settings
+        self._raised: set[Failure] = set()
+
+    def require(self, *results: tuple[Findings, OpenSection]) -> None:
+        """Record an assertion's findings, each with the section behind it, and stop the test if
+        one failed. Catching that changes nothing."""
+        __tracebackhide__ = True
+        failures: list[Failure] = []
+        for findings, section in results:
+            findings = explained(findings, section.measurement)
+            self._recording.attempt.findings.append(findings)
+            failures += findings.failures
+            if findings.failures:
+                self._recording.look_for_unused_graphs(section)
+        if failures and not self._settings.report_only:
+            raise CheckFailed(self.describe(failures))
+
+    def raise_new(self, failures: Sequence[Failure]) -> None:
+        """Fail the present stage of the test with those that no earlier stage failed with."""
+        new = [failure for failure in failures if failure not in self._raised]
+        if new and not self._settings.report_only:
+            self._raised.update(new)
+            raise CheckFailed(self.describe(new), pytrace=False)
+
+    def describe(self, failures: Sequence[Failure]) -> str:
+        lines = ["\n\n".join(failure.message for failure in failures)]
+        lines += [f"Hint: {hint}." for hint in hints_of(failures, self._recording.attempt)]
+        has_lines = any(failure.figure and FIGURES[failure.figure].sites for failure in failures)
+        if has_lines and not self._settings.trace:
+            lines.append(f"To see which lines hold the memory: {self._rerun_with_trace()}")
+        return "\n".join(lines)
+
+    def _rerun_with_trace(self) -> str:
+        settings = self._settings
+        path, separator, name = self._recording.spec.identity.nodeid.partition("::")
+        path = os.path.relpath(settings.root / path, settings.invocation_dir)
+        command = ["pytest", path + separator + name, "--gpumem-trace", *settings.to_repeat]
+        if simulation := simulator.active():
+            command.append(f"--gpumem-simulate={simulation.spec}")
+        return shlex.join(command)

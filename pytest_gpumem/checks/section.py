@@ -1,0 +1,63 @@
+"""What a check is given."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.measure.measurement import Measurement
+
+Keywords = Mapping[str, Any]
+"""The check keywords that were given, parsed. One that is absent has its default."""
+
+
+class SectionId(NamedTuple):
+    """A phase and a fixture may have one name, so a name alone identifies nothing."""
+
+    kind: Literal["test", "phase", "fixture"] = "test"
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name!r}" if self.name else "the whole test"
+
+
+WHOLE_TEST = SectionId()
+
+
+@dataclass(frozen=True)
+class Section:
+    """The test itself, or one of its phases, sweep points or wider fixtures, once measured."""
+
+    id: SectionId
+    measurement: Measurement
+    keywords: Keywords
+    estimate: Estimate | None = None
+    needed_at_least: int | None = None
+    """Set for a sweep point that ran out of memory."""
+    sweep: str | None = None
+    """The name of the sweep that it is a point of."""
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.needed_at_least is not None
+
+    @property
+    def idle(self) -> bool:
+        """Most fixtures have nothing to do with the GPU, and need neither a row nor a baseline."""
+        return self.id.kind == "fixture" and not self.measurement.peak
+
+    @property
+    def wants_baseline(self) -> bool:
+        return bool(self.keywords.get("baseline", True))
+
+
+class Circumstances(NamedTuple):
+    """What a check needs to know beyond its section."""
+
+    figures: Collection[str]
+    """Those that are known by now."""
+    gpus: int | None = None
+    """How many cards the marker asks for."""
+    non_torch_allowance: int = 0

@@ -1,0 +1,80 @@
+"""The table of figures.
+
+Each row of `Figures` gives a figure its `max_` keyword, its attribute on `Measurement`, its key in
+the results, its pandas column, its place in the reports and, if it says so, in the baselines.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
+
+
+@dataclass(frozen=True)
+class Figure:
+    meaning: str
+    advice: str
+    """What to do about a breach of its limit."""
+    tolerance: Allowance | None = None
+    """If given, the figure is kept in baselines, and this is its default tolerance."""
+    known_before_teardown: bool = True
+    sites: Literal["peak", "residual"] | None = None
+    """Which of a trace's lists of lines explains it."""
+    needs: str | None = None
+    """The field of `Needs` that a limit on it switches on."""
+
+
+def _row(meaning: str, **facts: Any) -> Any:
+    return field(default=None, metadata={"figure": Figure(meaning, **facts)})
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One device's figures, in bytes above the level at the start. None is "not measured"."""
+
+    peak: int | None = _row(
+        "Most memory requested from torch at one moment",
+        advice="Hold less at once",
+        tolerance=DEFAULT_TOLERANCE,
+        sites="peak",
+    )
+    residual: int | None = _row(
+        "Still held at the end, after garbage collection",
+        advice="Find what still refers to that memory (a cache, a global, an autograd graph)",
+        tolerance=DEFAULT_TOLERANCE,
+        known_before_teardown=False,
+        sites="residual",
+    )
+    collected: int | None = _row(
+        "Freed only by garbage collection: reference cycles",
+        advice="Break the reference cycle that holds it",
+        known_before_teardown=False,
+    )
+    reserved: int | None = _row(
+        "Highest rise of what torch's allocator holds from the driver",
+        advice="Reuse freed blocks, or try PYTORCH_ALLOC_CONF=expandable_segments:True",
+        needs="empty_cache",
+    )
+    non_torch: int | None = _row(
+        "Rise of the process's NVML figure that torch does not explain",
+        advice="Find the library that allocates outside torch",
+        needs="non_torch",
+    )
+    peak_without_workspaces: int | None = None
+    """Known wherever an estimate needs it."""
+    in_use: bool = False
+    """The device held some memory of this process or a child, from whatever time."""
+    # New rows go last, since programs may give the fields above by position.
+
+    @property
+    def moved(self) -> bool:
+        return bool(self.peak or self.residual or self.reserved or self.non_torch)
+
+
+FIGURES: dict[str, Figure] = {
+    row.name: row.metadata["figure"] for row in fields(Figures) if "figure" in row.metadata
+}
+IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.tolerance)
+KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)

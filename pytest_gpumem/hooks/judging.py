@@ -1,0 +1,48 @@
+"""Fetches what the judge needs besides an attempt: its baseline, and the run's policy."""
+
+from __future__ import annotations
+
+import functools
+
+import pytest
+
+from pytest_gpumem import simulator
+from pytest_gpumem.baselines import BaselineError, Store
+from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.config.options import Settings
+from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy, filing_of
+from pytest_gpumem.measure import environment
+
+# Real GPUs load kernels lazily, outside torch's allocator. Not yet calibrated on hardware.
+_REAL_NON_TORCH_ALLOWANCE = 128 * MiB
+
+
+class Judging:
+    def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
+        self._config = config
+        self._settings = settings
+        self._store = store
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """Made at the first measured test, by when torch has been imported."""
+        allowance = self._settings.non_torch_allowance
+        if allowance is None:
+            allowance = 0 if simulator.active() else _REAL_NON_TORCH_ALLOWANCE
+        facts = dict(environment.describe())
+        for more in self._config.hook.pytest_gpumem_environment(config=self._config):
+            facts |= {str(name): str(value) for name, value in more.items()}
+        return Policy(self._settings.strict, self._settings.update_baselines, allowance, facts)
+
+    def baseline_of(self, attempt: Attempt) -> Baseline:
+        filing = filing_of(attempt, simulated=simulator.active() is not None)
+        if not filing.gpu or self._settings.update_baselines:
+            return Baseline(filing)
+        nodeid, _, _, model, quant = attempt.identity
+        file = BaselineFile.of(nodeid, model, quant, filing.gpu)
+        try:
+            entries = self._store.entries(file, nodeid)
+        except BaselineError as error:
+            return Baseline(filing, damage=str(error))
+        return Baseline(filing, f"{self._store.folder.name}/{file.path}", entries)

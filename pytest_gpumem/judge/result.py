@@ -1,0 +1,164 @@
+"""From a judged attempt to the plain data that travels on its report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pytest_gpumem.baselines.entries import Record, recorded_sizes
+from pytest_gpumem.checks.failure import Failure
+from pytest_gpumem.checks.section import WHOLE_TEST, Section
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, Figures
+from pytest_gpumem.data.results import (
+    BaselineData,
+    EstimateData,
+    FigureData,
+    Outcome,
+    ProcessData,
+    Result,
+    SectionData,
+)
+from pytest_gpumem.judge.attempt import Attempt, Identity
+from pytest_gpumem.judge.examination import Examined
+from pytest_gpumem.judge.explain import hints_of
+from pytest_gpumem.judge.verdict import Judgement
+from pytest_gpumem.measure.measurement import Measurement, ProcessFigures
+
+_TIMELINE_ROWS = 200
+_UNEXAMINED = Examined()
+
+
+def result_of(
+    attempt: Attempt, judgement: Judgement, outcome: Outcome, environment: Mapping[str, str]
+) -> Result:
+    """`outcome` is what pytest showed."""
+    measurement, examined = attempt.test.measurement, judgement.sections or {}
+
+    def data_of(section: Section) -> SectionData:
+        return _section_data(section, examined.get(section.id, _UNEXAMINED), measurement.started)
+
+    test = data_of(attempt.test)
+    unknown = [f"{name} not measured: {why}" for name, why in measurement.unknown.items()]
+    test["notes"] = list(dict.fromkeys([*test["notes"], *judgement.notes, *unknown]))
+    phases = sorted(attempt.phases, key=lambda phase: phase.measurement.started)
+    fixtures = [f for f in attempt.fixtures if not f.idle or examined.get(f.id, _UNEXAMINED).record]
+    nodeid, path, line, model, quant = attempt.identity
+    return {
+        **test,
+        "nodeid": nodeid,
+        "path": path,
+        "line": line,
+        "model": model,
+        "quant": quant,
+        "gpu": judgement.filing.gpu,
+        "gpus_used": judgement.filing.gpus_used,
+        "environment": dict(environment),
+        "verdict": judgement.verdict,
+        "outcome": outcome,
+        "gated": judgement.gated,
+        "recordable": judgement.recordable,
+        "phases": list(map(data_of, phases)),
+        "fixtures": list(map(data_of, fixtures)),
+        "sweeps": attempt.sweeps,
+        "timeline": _timeline_of(measurement),
+        "failures": [failure.to_data() for failure in judgement.failures],
+        "hints": hints_of(judgement.failures, attempt),
+    }
+
+
+def not_run(identity: Identity, reason: str, outcome: Outcome = "skipped") -> Result:
+    """The result of a test that could not give its own."""
+    attempt = Attempt(identity, Section(WHOLE_TEST, Measurement(), {}))
+    judgement = Judgement("not measured", notes=[f"not measured: {reason}"])
+    return result_of(attempt, judgement, outcome, {})
+
+
+def crashed(identity: Identity, message: str) -> Result:
+    return with_fault(not_run(identity, "its process crashed"), "crash", message)
+
+
+def with_fault(result: Result, check: str, message: str) -> Result:
+    """`result`, for a test whose process or card turned out to have broken."""
+    return {
+        **result,
+        "failures": [*result["failures"], Failure(check, WHOLE_TEST, message).to_data()],
+        "verdict": "failed",
+        "recordable": False,
+        "outcome": "xfailed" if result["outcome"] == "xfailed" else "failed",
+    }
+
+
+def _section_data(section: Section, examined: Examined, origin: float) -> SectionData:
+    """`origin` is the moment at which the test began."""
+    measurement = section.measurement
+    if section.out_of_memory:  # nobody knows how far it would have gone
+        peaks: Any = {name: None for name, figure in FIGURES.items() if figure.sites == "peak"}
+        devices = {d: replace(figures, **peaks) for d, figures in measurement.devices.items()}
+        measurement = replace(measurement, devices=devices)
+    by_device = {str(d): _figure_data(figures) for d, figures in measurement.devices.items()}
+    worst = next(iter(by_device.values())) if len(by_device) == 1 else _figure_data(measurement)
+    return {
+        "name": section.id.name,
+        **worst,
+        "devices": by_device,
+        "processes": [_process_data(process) for process in measurement.processes],
+        "notes": [*measurement.notes, *examined.by_baseline.notes],
+        "start": _seconds(measurement.started, origin),
+        "end": _seconds(measurement.ended, origin),
+        "in_baselines": section.wants_baseline and not section.out_of_memory,
+        "baseline": _baseline_data(examined.record) if examined.record else None,
+        "estimate": _estimate_data(section),
+        "trace": measurement.trace,
+    }
+
+
+def _figure_data(figures: Figures | Measurement) -> FigureData:
+    return {name: getattr(figures, name) for name in FIGURES}  # type: ignore[return-value]
+
+
+def _timeline_of(measurement: Measurement) -> dict[str, list[list[float]]]:
+    """Each device's rows, with neighbours merged until there are few enough to draw."""
+    timeline = {}
+    for device, rows in measurement.timeline.items():
+        size = math.ceil(len(rows) / _TIMELINE_ROWS)
+        groups = [rows[index : index + size] for index in range(0, len(rows), size)]
+        timeline[str(device)] = [
+            [
+                _seconds(group[0][0], measurement.started),
+                _seconds(group[-1][1], measurement.started),
+                max(row[2] for row in group),
+                group[-1][3],
+            ]
+            for group in groups
+        ]
+    return timeline
+
+
+def _seconds(moment: float, origin: float) -> float:
+    return int(max(moment - origin, 0.0) * 1e6) / 1e6  # round() goes through text
+
+
+def _process_data(process: ProcessFigures) -> ProcessData:
+    return {
+        "pid": process.pid,
+        "command": process.command,
+        "devices": {str(d): _figure_data(figures) for d, figures in process.devices.items()},
+        "notes": process.notes,
+    }
+
+
+def _baseline_data(record: Record) -> BaselineData:
+    return {n: recorded_sizes(record, n)[0] for n in IN_BASELINES if n in record}  # type: ignore[return-value]
+
+
+def _estimate_data(section: Section) -> EstimateData | None:
+    if section.estimate is None:
+        return None
+    return {
+        "peak": section.estimate.peak,
+        "retained": section.estimate.retained,
+        "non_torch": section.estimate.non_torch,
+        "actual": section.measurement.worst("peak_without_workspaces"),
+    }

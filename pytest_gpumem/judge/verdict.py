@@ -1,0 +1,211 @@
+"""The judge: one verdict for each attempt, from which every report is worded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_gpumem.baselines.entries import count_key, find_record, records
+from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined
+from pytest_gpumem.checks.limits import check_failed_allocations
+from pytest_gpumem.checks.section import WHOLE_TEST, SectionId
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.results import OUT_OF_MEMORY, Verdict
+from pytest_gpumem.judge.attempt import Attempt, Baseline, Filing, Policy
+from pytest_gpumem.judge.examination import (
+    Examination,
+    Examined,
+    entry_for,
+    examine,
+    examine_section,
+    findings_by_keywords,
+)
+from pytest_gpumem.judge.explain import environment_changes
+
+_MISSING_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The failures that are certain once a test's body has ended, and so fail its call."""
+
+    failures: Sequence[Failure]
+    examination: Examination
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    failures: Sequence[Failure] = ()
+    notes: Sequence[str] = ()
+    gated: bool = False
+    recordable: bool = False
+    filing: Filing = Filing()  # noqa: RUF009 - a tuple
+    sections: Mapping[SectionId, Examined] | None = None
+    lasting_breaches: Sequence[Failure] = ()
+    """What a rerun must not hide."""
+
+
+def preview(attempt: Attempt, baseline: Baseline, policy: Policy) -> Preview:
+    examination = examine(attempt, baseline, policy, torn_down=False)
+    findings = _findings(attempt, baseline, policy, examination)
+    return Preview(_failures(attempt, policy, findings), examination)
+
+
+def judge(
+    attempt: Attempt, baseline: Baseline, policy: Policy, earlier: Preview | None = None
+) -> Judgement:
+    """Judge an attempt that has been torn down."""
+    examination = examine(
+        attempt, baseline, policy, torn_down=True, earlier=earlier.examination if earlier else None
+    )
+    findings = _findings(attempt, baseline, policy, examination)
+    findings = combined([findings, *_what_did_not_run(attempt, examination)])
+    failures = _failures(attempt, policy, findings, earlier.failures if earlier else ())
+    verdict = _verdict(attempt, failures, bool(_missing(attempt, examination)))
+    return Judgement(
+        verdict,
+        failures,
+        notes=[*findings.notes, *findings.unchecked],
+        gated=findings.checked and verdict in ("passed", "failed"),
+        recordable=attempt.completed
+        and attempt.teardown_outcome == "passed"
+        and attempt.test.measurement.residual is not None
+        and all(failure.check == "baseline" for failure in failures),
+        filing=baseline.filing,
+        sections=examination.sections,
+        lasting_breaches=_lasting_breaches(attempt, baseline, policy, failures),
+    )
+
+
+def _findings(
+    attempt: Attempt, baseline: Baseline, policy: Policy, examination: Examination
+) -> Findings:
+    found = [*findings_by_keywords(attempt, examination), *attempt.findings]
+    if why := attempt.why_not_measured:
+        findings = combined(found)
+        if attempt.own_outcome != "passed":
+            return findings
+        return replace(findings, unchecked=[], notes=[*findings.notes, f"not measured: {why}"])
+    if attempt.completed:
+        found.append(examination.sections[WHOLE_TEST].by_keywords)
+        found += _compared(attempt, baseline, policy, examination)
+    elif attempt.own_outcome == "skipped":
+        found.append(_skipped_for_room(attempt, baseline, policy))
+    return combined(found)
+
+
+def _compared(
+    attempt: Attempt, baseline: Baseline, policy: Policy, examination: Examination
+) -> Iterator[Findings]:
+    if policy.updating:
+        yield PASSED if attempt.test.wants_baseline else NOTHING
+    if policy.updating or not any(section.wants_baseline for section in attempt.sections):
+        return
+    if baseline.damage:
+        advice = "Mend the file, or restore it from version control."
+        yield Findings([Failure("baseline", WHOLE_TEST, f"{baseline.damage}\n{advice}")])
+        return
+    entry = examination.entry or {}
+    changes = environment_changes(entry.get("environment", {}), policy.environment)
+    hints = (f"since the baseline was recorded, {changes}",) if changes else ()
+    for examined in examination.sections.values():
+        compared = examined.by_baseline
+        failures = [replace(f, hints=f.hints + hints) if f.figure else f for f in compared.failures]
+        # Its notes are shown beside its own section.
+        yield Findings(failures, compared.unchecked, checked=compared.checked)
+    if changes:
+        yield Findings(notes=[f"since its baseline, {changes}"])
+    detail = ""
+    if baseline.entries and not entry:
+        used = count_key(baseline.filing.gpus_used)
+        detail = f"it used {used}, and its baseline is for {', '.join(baseline.entries)}"
+        yield Findings(notes=[detail])
+    if policy.strict and (missing := _missing(attempt, examination)):
+        what = ", ".join(map(str, missing[:_MISSING_SHOWN])) if entry else "this test"
+        message = (
+            f"no baseline for {what} in {baseline.file}{detail and f'; {detail}'}.\n"
+            "Record one with --gpumem-update-baselines and commit it, or pass baseline=False."
+        )
+        yield Findings([Failure("baseline", WHOLE_TEST, message, verdict="no baseline")])
+
+
+def _missing(attempt: Attempt, examination: Examination) -> list[SectionId]:
+    """The sections that should have a baseline, and have none."""
+    if examination.entry is None:
+        return []
+    return [
+        section.id
+        for section in attempt.sections
+        if section.wants_baseline
+        and examination.sections[section.id].record is None
+        and not (section.out_of_memory or section.idle)
+    ]
+
+
+def _skipped_for_room(attempt: Attempt, baseline: Baseline, policy: Policy) -> Findings:
+    """Skipping when out of memory suits a small card, but hides a regression on this one."""
+    test = attempt.test
+    findings = check_failed_allocations(test)
+    record = find_record(entry_for(baseline, policy) or {}, *WHOLE_TEST)
+    if not (test.measurement.failed_allocations and test.wants_baseline and record):
+        return findings
+    why = "it ran out of memory and skipped, and fitted when its baseline was recorded"
+    return combined([findings, Findings(unchecked=[why])])
+
+
+def _what_did_not_run(attempt: Attempt, examination: Examination) -> Iterator[Findings]:
+    if attempt.why_not_measured or not attempt.completed:
+        return
+    for name in attempt.unentered_phases:
+        message = f"phase {name!r} measured nothing.\nWrite `with gpumem.phase({name!r}):`."
+        yield Findings([Failure("phase", WHOLE_TEST, message, subject=name)])
+    ran = {section.id for section in attempt.sections if section.wants_baseline}
+    for kind, name, _ in records(examination.entry or {}) if ran else ():
+        if name and (kind, name) not in ran:
+            yield Findings(notes=[f"{kind} {name!r} has a baseline and did not run"])
+
+
+def _failures(
+    attempt: Attempt, policy: Policy, findings: Findings, shown: Sequence[Failure] = ()
+) -> list[Failure]:
+    failures = [*findings.failures, *attempt.earlier_breaches]
+    if policy.strict:
+        failures += [_strict(why, "failed") for why in findings.unchecked]
+        if attempt.why_not_measured and attempt.own_outcome == "passed":
+            failures.append(_strict(f"not measured: {attempt.why_not_measured}", "not measured"))
+    # Two leak checks in one section are equal failures, yet both are to be told.
+    fresh = set(findings.failures)
+    rest = dict.fromkeys([*failures[len(findings.failures) :], *shown])
+    return [*findings.failures, *(failure for failure in rest if failure not in fresh)]
+
+
+def _strict(why: str, verdict: Verdict) -> Failure:
+    message = f"{why}.\n--gpumem-strict fails that."
+    return Failure("strict", WHOLE_TEST, message, subject=why, verdict=verdict)
+
+
+def _verdict(attempt: Attempt, failures: Sequence[Failure], lacks_baseline: bool) -> Verdict:
+    outcomes = {attempt.own_outcome, attempt.teardown_outcome}
+    if attempt.test.measurement.peak is None:
+        return "not measured"
+    if outcomes & {"failed", "xfailed"} or any(f.verdict == "failed" for f in failures):
+        return "failed"
+    if "skipped" in outcomes or not attempt.ran_to_end:
+        return "not measured"
+    return "no baseline" if lacks_baseline else "passed"
+
+
+def _lasting_breaches(
+    attempt: Attempt, baseline: Baseline, policy: Policy, failures: Sequence[Failure]
+) -> list[Failure]:
+    """A leak into a cache happens once, even in an attempt that then fails by itself."""
+    lasting = [failure for failure in failures if failure.check != OUT_OF_MEMORY]
+    if attempt.own_outcome == "failed" and not attempt.why_not_measured:
+        entry = entry_for(baseline, policy) or {}
+        examined = examine_section(attempt.test, entry, policy, FIGURES, attempt.gpus)
+        # Stopping early can cause any other failure, such as an imbalance.
+        sizes = {f"max_{name}" for name in FIGURES} | {"baseline"}
+        found = [*examined.by_keywords.failures, *examined.by_baseline.failures]
+        lasting += [failure for failure in found if failure.check in sizes]
+    return lasting
