@@ -14,7 +14,7 @@ import pytest
 
 from pytest_gpumem.config import marker, options
 from pytest_gpumem.config.options import settings_key
-from pytest_gpumem.hooks import specs
+from pytest_gpumem.hooks import imports, specs
 
 if TYPE_CHECKING:
     from pytest_gpumem.api.fixture import GpuMem
@@ -43,6 +43,13 @@ def pytest_configure(config: pytest.Config) -> None:
     _precede_torch(config, config.option)  # if a conftest loaded us, too late for the above
     if _has_work_whatever_is_collected(config):
         _wiring(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, object, object]:
+    # Nobody knows yet whether the run has a measured test, and later it would be too late.
+    with imports.noting(collector):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -39,7 +39,7 @@ def test_the_reference_has_every_option_and_ini_key(suite):
     offered = set(re.findall(r"(?:--gpumem-|gpumem_)[a-z_-]*[a-z]", suite.run("--help").text))
     reference = (ROOT / "docs/reference.md").read_text()
     assert len(offered) > 20
-    assert offered == set(re.findall(r"(?:--gpumem-|gpumem_)[a-z_-]*[a-z]", reference))
+    assert offered == set(re.findall(r"(?:--gpumem-|\bgpumem_)[a-z_-]*[a-z]", reference))
 
 
 def test_the_readme_lists_every_page():

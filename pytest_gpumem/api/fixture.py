@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpumem.api import leaks
+from pytest_gpumem.api import leaks, profiles
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call
 from pytest_gpumem.api.progress import Progress
@@ -21,6 +22,7 @@ from pytest_gpumem.checks.keywords import (
     EstimateSource,
     KeywordError,
     parse_count,
+    parse_figures,
     parse_keywords,
     resolve_estimate,
 )
@@ -63,35 +65,44 @@ class GpuMem:
     def profile(self, fn: Callable[[], object]) -> Estimate:
         """Run `fn` once, drop what it returns, and give its use as an estimate."""
         self._recording.suspect_garbage()
-        needs = Needs(peak_without_workspaces=True, non_torch=True)
+        needs = Needs(peak_without_workspaces=True, non_torch=True, residual_limit=0)
         with self._recording.measuring("profile", needs) as opened:
             call(fn)
-        measurement = opened.measurement.required()
-        for note in measurement.notes:
+        for note in opened.measurement.required().notes:
             self._recording.note(f"profile: {note}")
+        return profiles.estimate_from(opened.measurement)
 
-        def estimate(get: Callable[[str], int | None], **devices: Any) -> Estimate:
-            retained = get("residual")
-            peak = get("peak_without_workspaces")
-            if peak is None:  # a child was killed, which the notes say
-                peak = get("peak") or 0
-            return Estimate(peak, retained and max(retained, 0), get("non_torch"), **devices)
+    def assert_no_leak(
+        self,
+        fn: Callable[[], object],
+        warmup: int = 2,
+        repeats: int = 8,
+        *,
+        also_gate: Collection[str] = (),
+    ) -> int:
+        """Fail if memory grows from call to call. Return the bytes that are kept but bounded.
 
-        devices = {
-            device: estimate(vars(figures).get)
-            for device, figures in measurement.devices.items()
-            if figures.peak
-        }
-        return estimate(measurement.worst, devices=devices)
-
-    def assert_no_leak(self, fn: Callable[[], object], warmup: int = 2, repeats: int = 8) -> int:
-        """Fail if memory grows from call to call. Return the bytes that are kept but bounded."""
+        Growth in "reserved" or "collected" is a note, and a failure if `also_gate` names it.
+        """
         __tracebackhide__ = True
         with _usage("gpumem.assert_no_leak"):
-            parse_keywords({"warmup": warmup}, {"warmup": lambda n: parse_count(n, least=0)})
-            parse_keywords({"repeats": repeats}, {"repeats": lambda n: parse_count(n, least=2)})
+            parsed = parse_keywords(
+                {"warmup": warmup, "repeats": repeats, "also_gate": also_gate},
+                {
+                    "warmup": partial(parse_count, least=0),
+                    "repeats": partial(parse_count, least=2),
+                    "also_gate": partial(parse_figures, among=leaks.MAY_ALSO_GATE),
+                },
+            )
         within = SectionId("phase", name) if (name := self._enclosing()) else WHOLE_TEST
-        return leaks.assert_no_leak(self._recording, self._announcer, fn, warmup, repeats, within)
+        return leaks.assert_no_leak(
+            self._recording,
+            self._announcer,
+            fn,
+            (warmup, repeats),
+            parsed["also_gate"] or (),
+            within,
+        )
 
     def sweep(
         self, fn: Callable[..., object], /, estimate: EstimateSource | None = None, **axes: Any
@@ -103,7 +114,7 @@ class GpuMem:
         __tracebackhide__ = True
         recording = self._recording
         with _usage("gpumem.sweep"):
-            keywords = {k: v for k, v in axes.items() if k in table.PARSERS and not is_axis(v)}
+            keywords = {k: v for k, v in axes.items() if _is_keyword(k, v)}
             checks = self._parse({**keywords, "estimate": estimate})
             grid = Grid({name: values for name, values in axes.items() if name not in keywords})
             estimates = {
@@ -214,6 +225,7 @@ class GpuMem:
         return opened, needed
 
     def _add_phase(self, phase: Section, opened: OpenSection) -> None:
+        phase = profiles.without_padding(phase)
         self._recording.attempt.phases.append(phase)
         # The judge comes after the body has returned, when the tensors behind a hint are gone.
         if opened.trace and table.check_keywords(phase, Circumstances(FIGURES)).failures:
@@ -240,6 +252,10 @@ def _usage(call_name: str) -> Iterator[None]:
         yield
     except KeywordError as error:
         raise pytest.UsageError(f"{call_name}: {error}") from None
+
+
+def _is_keyword(name: str, value: object) -> bool:
+    return name in table.PARSERS and (name == "also_gate" or not is_axis(value))
 
 
 def _kept(measurement: Measurement) -> int:

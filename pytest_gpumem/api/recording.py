@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_gpumem.checks import table
@@ -34,7 +35,8 @@ class Recording:
     def start(self, meter: Meter) -> None:
         keywords = self.spec.keywords
         estimate = resolve_estimate(keywords, self.spec.estimate_arguments)
-        self.whole, self._meter = meter.open("", table.needs_of(keywords, estimate)), meter
+        needs = replace(table.needs_of(keywords, estimate), whole_test=True)
+        self.whole, self._meter = meter.open("", needs), meter
         self.attempt.test = Section(WHOLE_TEST, self.whole.measurement, keywords, estimate)
 
     @property

@@ -22,7 +22,7 @@ from pytest_gpumem.checks.keywords import (
 from pytest_gpumem.checks.order import Curve, judge_growth
 from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import FIGURES, PEAKS
 from pytest_gpumem.data.results import SweepData
 from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
@@ -178,13 +178,12 @@ class Sweep:
 
         measurements = [point.measurement for point in self.points]
         used = {d for m in measurements for d, figures in m.devices.items() if figures.moved}
-        peaks = [name for name, figure in FIGURES.items() if figure.sites == "peak"]
         rows = [
             {
                 **{_column(axis): value for axis, value in point.arguments.items()},
                 "device": device,
                 **{name: getattr(point.measurement.devices[device], name) for name in FIGURES},
-                **(dict.fromkeys(peaks) if point.out_of_memory else {}),
+                **(dict.fromkeys(PEAKS) if point.out_of_memory else {}),
                 "estimate": point.estimate and point.estimate.for_device(device).peak,
                 "out_of_memory": point.out_of_memory,
             }

@@ -1,6 +1,15 @@
 """Committed figures: where they live, how they are read, and how they are updated."""
 
 from pytest_gpumem.baselines.store import BaselineError, Store
-from pytest_gpumem.baselines.update import Changes, Suite, accept, prune, update
+from pytest_gpumem.baselines.update import Changes, Suite, accept, drop_stale_rows, prune, update
 
-__all__ = ["BaselineError", "Changes", "Store", "Suite", "accept", "prune", "update"]
+__all__ = [
+    "BaselineError",
+    "Changes",
+    "Store",
+    "Suite",
+    "accept",
+    "drop_stale_rows",
+    "prune",
+    "update",
+]

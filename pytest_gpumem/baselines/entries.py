@@ -6,13 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from pytest_gpumem.data.figures import IN_BASELINES
-from pytest_gpumem.data.results import Result, SectionData, Site, size_of
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.results import Kind, Result, SectionData, Site, size_of
+from pytest_gpumem.data.sizes import KiB
 
 GROUPS: Final = {"phase": "phases", "fixture": "fixtures"}
 
+SMALLEST_STATE: Final = 64 * KiB
+"""Less than this gets no row when an import or an unmarked test leaves it."""
+
 Record = dict[str, Any]
-"""The gated figures: each a size, or for several cards a list of sizes. May have "sites"."""
+"""The gated figures: each a size, or for several cards a list of sizes.
+
+It may have "corrections", which turn a figure into the steady one that is compared; the "state"
+that it left and freed; and "sites".
+"""
 Entry = dict[str, Any]
 """The test's own record, with its "environment" and the records of its "phases" and "fixtures".
 
@@ -22,6 +30,16 @@ Entry = dict[str, Any]
 def count_key(gpus_used: int) -> str:
     """A test that used no card is filed with those that used one, so that a change is compared."""
     return f"{gpus_used} gpus" if gpus_used > 1 else "1 gpu"
+
+
+def row_id(nodeid: str, kind: Kind) -> str:
+    """The id of what a file's import, or a test that is not recorded itself, left on the card."""
+    return f"{nodeid}::({'import' if kind == 'import' else 'left behind'})"
+
+
+def subject_of(row: str) -> str:
+    """The inverse of `row_id`."""
+    return row.rpartition("::")[0]
 
 
 def find_record(entry: Entry, kind: str, name: str) -> Record | None:
@@ -37,9 +55,18 @@ def recorded_sizes(record: Record, figure: str) -> list[int]:
     return sorted(sizes, reverse=True) if isinstance(sizes, list) else [sizes]
 
 
+def steady_sizes(record: Record, figure: str) -> list[int]:
+    """What is compared: the recorded sizes, less what chance had added to them."""
+    sizes, corrections = recorded_sizes(record, figure), record.get("corrections", {})
+    if figure not in corrections:
+        return sizes
+    by = corrections[figure] if isinstance(corrections[figure], list) else [corrections[figure]]
+    return [size + correction for size, correction in zip(sizes, by, strict=True)]
+
+
 def records(entry: Entry) -> Iterator[tuple[str, str, Record]]:
     """Each record of `entry`, with its kind and name."""
-    if "peak" in entry:
+    if "residual" in entry:
         yield "test", "", entry
     for kind, group in GROUPS.items():
         for name, record in entry.get(group, {}).items():
@@ -48,9 +75,9 @@ def records(entry: Entry) -> Iterator[tuple[str, str, Record]]:
 
 def figures_of(entry: Entry) -> dict[tuple[str, str, str], list[int]]:
     return {
-        (kind, name, figure): recorded_sizes(record, figure)
+        (kind, name, figure): steady_sizes(record, figure)
         for kind, name, record in records(entry)
-        for figure in IN_BASELINES
+        for figure in FIGURES
         if figure in record
     }
 
@@ -78,8 +105,21 @@ def grown_sites(sites: Sequence[Site], before: Mapping[str, int]) -> list[tuple[
     return [(rise, first[key]) for key, rise in rises.most_common() if rise > 0]
 
 
+def left_behind_by(result: Result) -> Entry | None:
+    """The entry for what an import or a test left, where the test itself is not recorded.
+
+    A later test that inherits this state builds it when run alone.
+    """
+    state, residual = result["state"] or {}, result["residual"]
+    sizes = (found["sizes"].items() for found in state.get("left", {}).values())
+    if residual is None or sum(int(s) * n for each in sizes for s, n in each) < SMALLEST_STATE:
+        return None
+    entry = {"kind": result["kind"], "residual": max(residual, 0), "state": state}
+    return entry | {"environment": result["environment"]}
+
+
 def entry_of(result: Result) -> Entry | None:
-    """What `result` would record; None if nothing of it belongs in the baselines."""
+    """What a test's `result` would record; None if nothing of it belongs in the baselines."""
     count = max(result["gpus_used"], 1)
     entry = _record_of(result, count) or {}
     for group, sections in (("phases", result["phases"]), ("fixtures", result["fixtures"])):
@@ -96,13 +136,20 @@ def _record_of(section: SectionData, count: int) -> Record | None:
     if not section["in_baselines"]:
         return None
     record: Record = {}
-    for figure in IN_BASELINES:
+    for figure in (*IN_BASELINES, *section["also_gate"]):
         values = [size_of(device, figure) for device in section["devices"].values()]
         # Memory that an earlier test left and this one freed is no credit to this one.
         sizes = sorted((max(value, 0) for value in values if value is not None), reverse=True)
         if len(sizes) < max(len(values), count):
-            return None
+            if figure in ("peak", "residual"):
+                return None
+            continue
         record[figure] = sizes[:count] if count > 1 else sizes[0]
+        steady = section["steady"].get(figure, sizes)
+        if any(by := [new - old for new, old in zip(steady[:count], sizes, strict=False)]):
+            record.setdefault("corrections", {})[figure] = by if count > 1 else by[0]
+    if section["state"]:
+        record["state"] = section["state"]
     if (trace := section["trace"]) and trace["complete"]:
         record["sites"] = {
             "peak": dict(sizes_by_site(trace["peak"])),

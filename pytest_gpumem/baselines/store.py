@@ -12,11 +12,12 @@ from typing import Any, Final
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.baselines.schema import validated
+from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.data import jsonfile
 from pytest_gpumem.data.log import log
 from pytest_gpumem.data.schema import Mismatch
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 Document = dict[str, Any]
 
@@ -33,21 +34,26 @@ class Store:
         self.folder = folder
         self._copies = copies
         self._documents: dict[BaselineFile, Document | str] = {}
+        self._shared: dict[str, SharedState] = {}
 
     def copies(self) -> dict[str, bytes]:
         return {path: (self.folder / path).read_bytes() for path in self.paths()}
 
     def paths(self, gpu: str = "*") -> list[str]:
+        if self._copies is not None:
+            return sorted(path for path in self._copies if Path(path).match(f"{gpu}.json"))
         files = filter(Path.is_file, self.folder.glob(f"*/*/{gpu}.json"))
         return sorted(path.relative_to(self.folder).as_posix() for path in files)
 
     def nodeids(self, gpus: Iterable[str]) -> set[str]:
         """The tests that have a baseline on one of `gpus`, in a file that can be read."""
-        found: set[str] = set()
-        for path in (path for gpu in gpus for path in self.paths(gpu)):
-            with contextlib.suppress(BaselineError):
-                found.update((self.read(path) or {}).get("tests", ()))
-        return found
+        found = (each for gpu in gpus for each in self._readable_entries(gpu))
+        return {nodeid for nodeid, entry in found if "kind" not in entry}
+
+    def shared_state(self, gpu: str) -> SharedState:
+        if gpu not in self._shared:
+            self._shared[gpu] = SharedState(entry for _, entry in self._readable_entries(gpu))
+        return self._shared[gpu]
 
     def entries(self, file: BaselineFile, nodeid: str) -> dict[str, Entry]:
         """The test's entries, by how many cards it used."""
@@ -88,7 +94,7 @@ class Store:
         target = self.folder / path
         try:
             if document["tests"]:
-                text = json.dumps(document, indent=2, sort_keys=True) + "\n"
+                text = json.dumps(document | {"format": FORMAT}, indent=2, sort_keys=True) + "\n"
                 jsonfile.write_atomically(target, text)
                 return
             target.unlink()
@@ -111,6 +117,12 @@ class Store:
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
+
+    def _readable_entries(self, gpu: str) -> Iterator[tuple[str, Entry]]:
+        for path in self.paths(gpu):
+            with contextlib.suppress(BaselineError):  # the tests that need it will say why
+                for nodeid, by_count in (self.read(path) or {}).get("tests", {}).items():
+                    yield from ((nodeid, entry) for entry in by_count.values())
 
     def _load(self, file: BaselineFile) -> Document:
         heading = {key: value for key, value in file._asdict().items() if value is not None}

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpumem.baselines.entries import Entry, count_key, entry_of, figures_of, records
+from pytest_gpumem.baselines.entries import (
+    Entry,
+    count_key,
+    entry_of,
+    figures_of,
+    left_behind_by,
+    records,
+    row_id,
+    subject_of,
+)
 from pytest_gpumem.baselines.layout import BaselineFile, module_of
+from pytest_gpumem.baselines.shared_state import left_by
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.data.results import Result
 
@@ -51,7 +63,11 @@ class Suite:
     """Modules and other collectors that ran to their end."""
     skipped: set[str] = field(default_factory=set)
 
-    def has_lost(self, nodeid: str, root: Path) -> bool:
+    def has_lost(self, nodeid: str, entry: Entry, root: Path) -> bool:
+        if "kind" in entry:
+            nodeid = subject_of(nodeid)
+        if entry.get("kind") == "import":
+            return not (root / nodeid).exists()
         if nodeid in self.nodeids:
             return False
         if any(nodeid.startswith((f"{skipped}::", f"{skipped}/")) for skipped in self.skipped):
@@ -78,6 +94,21 @@ def update(results: Iterable[Result], folder: Path) -> Changes:
     return changes
 
 
+def drop_stale_rows(
+    results: list[Result], ran: set[str], gpus: Iterable[str], folder: Path, changes: Changes
+) -> None:
+    """Drop what the files and tests that `ran` once left behind, and no longer do."""
+    current = {key.nodeid for entries in _gather(results, Changes()).values() for key in entries}
+
+    def is_stale(nodeid: str, entry: Entry) -> bool:
+        return "kind" in entry and nodeid not in current and subject_of(nodeid) in ran
+
+    store = Store(folder)
+    for path in (path for gpu in gpus for path in store.paths(gpu)):
+        with contextlib.suppress(BaselineError), store.locked():  # damage is told elsewhere
+            _prune_file(store, path, is_stale, changes)
+
+
 def accept(results: list[Result], folder: Path) -> Changes:
     """Record saved results, perhaps of several jobs. A conflict or damage changes nothing."""
     store, trial = Store(folder), Changes()
@@ -98,15 +129,19 @@ def prune(suite: Suite, gpus: Iterable[str], folder: Path, root: Path, changes: 
     for path in (path for gpu in gpus for path in store.paths(gpu)):
         try:
             with store.locked():
-                _prune_file(store, path, lambda nodeid: suite.has_lost(nodeid, root), changes)
+                _prune_file(store, path, partial(suite.has_lost, root=root), changes)
         except BaselineError as error:
             if str(error) not in changes.errors:
                 changes.errors.append(str(error))
 
 
-def _prune_file(store: Store, path: str, is_lost: Callable[[str], bool], changes: Changes) -> None:
+def _prune_file(
+    store: Store, path: str, is_lost: Callable[[str, Entry], bool], changes: Changes
+) -> None:
     document = store.read(path)
-    if document and (lost := list(filter(is_lost, document["tests"]))):
+    tests = document["tests"] if document else {}
+    lost = [nodeid for nodeid in tests if is_lost(nodeid, next(iter(tests[nodeid].values()), {}))]
+    if document and lost:
         for nodeid in lost:
             del document["tests"][nodeid]
         store.write(path, document)
@@ -120,20 +155,37 @@ def _gather(results: Iterable[Result], changes: Changes) -> dict[BaselineFile, d
     for result in results:
         if not (result["recordable"] and result["gpu"]):
             changes.left_out.append(result["nodeid"])
-        elif entry := entry_of(result):
+        for key, entry in _entries_of(result):
             file = BaselineFile.of(
-                result["nodeid"], result["model"], result["quant"], result["gpu"]
+                key.nodeid, result["model"], result["quant"], result["gpu"] or ""
             )
-            key = _Key(result["nodeid"], count_key(result["gpus_used"]))
             if difference := _difference(files[file].setdefault(key, entry), entry):
                 conflicts[file, key] = difference
+            elif left_by(entry):
+                files[file][key] = entry
     for (file, key), difference in conflicts.items():
         del files[file][key]
         changes.errors.append(f"conflicting figures for {key.nodeid} on {file.gpu}: {difference}")
     return files
 
 
+def _entries_of(result: Result) -> Iterator[tuple[_Key, Entry]]:
+    nodeid, is_test = result["nodeid"], result["kind"] == "test"
+    if not result["gpu"]:
+        return
+    entry = entry_of(result) if is_test and result["recordable"] else None
+    if entry:
+        yield _Key(nodeid, count_key(result["gpus_used"])), entry
+    opted_out = result["recordable"] and not (entry and "peak" in entry)
+    if (opted_out or result["outcome"] in ("skipped", "xfailed")) and (
+        left := left_behind_by(result)
+    ):
+        yield _Key(row_id(nodeid, "test") if is_test else nodeid, count_key(1)), left
+
+
 def _difference(one: Entry, other: Entry) -> str | None:
+    if bool(left_by(one)) != bool(left_by(other)):
+        return None  # one built shared state and the other inherited it; the gate allows for either
     first, second = figures_of(one), figures_of(other)
     for key in sorted(first.keys() | second.keys()):
         if first.get(key) != second.get(key):
@@ -174,7 +226,9 @@ def _is_news(new: Entry, old: Entry) -> bool:
     if figures_of(new) != figures_of(old) or new.get("children", 0) > old.get("children", 0):
         return True
     old_sites = {(kind, name): record.get("sites") for kind, name, record in records(old)}
+    old_left = {(kind, name): left_by(record) for kind, name, record in records(old)}
     return any(
-        "sites" in record and record["sites"] != old_sites[kind, name]
+        left_by(record) != old_left[kind, name]
+        or ("sites" in record and record["sites"] != old_sites[kind, name])
         for kind, name, record in records(new)
     )

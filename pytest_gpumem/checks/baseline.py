@@ -2,73 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
-from pytest_gpumem.baselines.entries import Record, recorded_sizes
+from pytest_gpumem.baselines.entries import Record, recorded_sizes, steady_sizes
+from pytest_gpumem.checks import shared_state
 from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined, failed
 from pytest_gpumem.checks.limits import unchecked
-from pytest_gpumem.checks.section import Section
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
-from pytest_gpumem.data.sizes import MiB, format_exact, format_size
+from pytest_gpumem.checks.section import Circumstances, Section
+from pytest_gpumem.checks.shared_state import StateChange
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, PEAKS
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, format_size
 
 _LOOSE_PERCENT = 10
+_IF_INTENDED = "If that is intended, run with --gpumem-update-baselines"
 
 
-def check_baseline(section: Section, record: Record, known: Collection[str]) -> Findings:
-    """Compare the `known` figures that `record` has."""
+def check_baseline(
+    section: Section, record: Record, circumstances: Circumstances, change: StateChange
+) -> Findings:
     if section.out_of_memory:
         message = (
             f"{section.id} ran out of memory, and fitted when its baseline was recorded.\n"
-            "If that is intended, run with --gpumem-update-baselines."
+            f"{_IF_INTENDED}."
         )
         return failed(Failure("baseline", section.id, message, "peak"))
-    figures = (figure for figure in IN_BASELINES if figure in known and figure in record)
-    return combined(found for figure in figures for found in _compare(section, record, figure))
+    found = combined(
+        each
+        for figure in FIGURES
+        if figure in circumstances.figures
+        for each in _check_figure(section, record, figure, circumstances, change)
+    )
+    # own_peak mostly moves with peak, and is news only where peak has none.
+    told = {failure.device for failure in found.failures if failure.figure == "peak"}
+    failures = [f for f in found.failures if f.figure != "own_peak" or f.device not in told]
+    return found if len(failures) == len(found.failures) else replace(found, failures=failures)
 
 
-def check_some_use(section: Section, record: Record) -> Findings:
+def check_some_use(section: Section, record: Record, change: StateChange) -> Findings:
     """A model that fell back to the CPU is under every limit, so a strict run asks for some use."""
-    recorded = recorded_sizes(record, "peak")[0]
-    if section.out_of_memory or section.measurement.peak != 0 or recorded == 0:
+    recorded, measurement = recorded_sizes(record, "peak")[0], section.measurement
+    if section.out_of_memory or measurement.peak != 0 or measurement.own_peak or recorded == 0:
+        return NOTHING
+    if change.inherited:  # all that it does may be to build what is already there
         return NOTHING
     message = (
         f"{section.id} used no GPU memory, and its baseline peak is {format_size(recorded)}.\n"
-        "Check whether the work fell back to the CPU. If that is intended, "
-        "run with --gpumem-update-baselines."
+        f"Check whether the work fell back to the CPU. {_IF_INTENDED}."
     )
     return failed(Failure("strict", section.id, message, subject="no use"))
 
 
-def _compare(section: Section, record: Record, figure: str) -> Iterator[Findings]:
-    """Devices are compared by rank, the busiest with the busiest: which did what may change."""
-    values = section.measurement.by_device(figure)
-    if values is None:
+def _check_figure(
+    section: Section, record: Record, figure: str, circumstances: Circumstances, change: StateChange
+) -> Iterator[Findings]:
+    asked_for = figure in section.also_gate
+    if figure not in record:
+        if asked_for:
+            yield _not_recorded(section, record, figure)
+    elif not (asked_for or figure in IN_BASELINES):
+        why = f"{figure} in {section.id} has a baseline, and is no longer in also_gate"
+        yield Findings(incomplete=[why])
+    elif section.measurement.by_device(figure) is not None:
+        yield PASSED
+        yield from _compare(section, record, figure, circumstances, change)
+    elif figure == "own_peak" and section.measurement.peak is not None:
+        # An earlier test that leaves its own history on must not fail a strict run here.
+        yield Findings(incomplete=unchecked("the baseline", section, figure).unchecked)
+    else:
         yield unchecked("the baseline", section, figure)
-        return
-    yield PASSED
-    tolerance = section.keywords.get("tolerance", FIGURES[figure].tolerance)
+
+
+def _not_recorded(section: Section, record: Record, figure: str) -> Findings:
+    if section.measurement.by_device(figure) is None:
+        return unchecked("also_gate", section, figure)
+    why = f"{figure} in {section.id} is in also_gate, and not yet in its baseline"
+    return Findings(incomplete=[why]) if "own_peak" not in record else Findings(unrecorded=[why])
+
+
+def _compare(
+    section: Section, record: Record, figure: str, circumstances: Circumstances, change: StateChange
+) -> Iterator[Findings]:
+    """Devices are compared by rank, the busiest with the busiest: which did what may change."""
+    measurement = section.measurement
+    is_steady = "own_peak" in record or "corrections" in record  # format 1 has the plain figures
+    plain = {d: max(size, 0) for d, size in (measurement.by_device(figure) or {}).items()}
+    values = dict(plain)
+    for device, figures in measurement.devices.items():
+        if is_steady:
+            values[device] = figures.steady.get(figure, plain[device])
+        if change.borrowed:
+            own_limit = steady_sizes(record, "own_peak" if "own_peak" in record else "peak")[0]
+            values[device] -= shared_state.relief(figure, measurement, device, change, own_limit)
+
+    tolerance = section.keywords.get("tolerance", FIGURES[figure].tolerance or DEFAULT_TOLERANCE)
     ranked = sorted(values, key=lambda device: -values[device])
-    for device, recorded in zip(ranked, recorded_sizes(record, figure), strict=False):
-        value, allowed = max(values[device], 0), tolerance.of(recorded)
+    baselines = zip(recorded_sizes(record, figure), steady_sizes(record, figure), strict=True)
+    for device, (shown, recorded) in zip(ranked, baselines, strict=False):
+        value, allowed = values[device], tolerance.of(shown)
+        if figure == "non_torch":
+            allowed += circumstances.non_torch_allowance
+        if figure == "own_peak":
+            inheriting = shared_state.own_peak_when_inheriting(record, change)
+            recorded = recorded if inheriting is None else min(recorded, inheriting)
+        else:
+            recorded += change.less_to_free
         subject = f"{figure} on cuda:{device} in {section.id}"
         if value > recorded + allowed:
-            message = _regression(subject, value, recorded, allowed)
+            if plain[device] - value == shown - recorded:  # the same was left out of both
+                message = _regression(subject, plain[device], shown, allowed)
+            else:
+                aside = ", leaving out what depends on order or timing,"
+                message = _regression(subject + aside, value, recorded, allowed)
             yield failed(Failure("baseline", section.id, message, figure, device))
-        elif recorded - value <= max(allowed, MiB, recorded * _LOOSE_PERCENT // 100):
+        elif recorded - value <= max(allowed, MiB, shown * _LOOSE_PERCENT // 100):
             continue
-        elif section.measurement.failed_allocations and figure == "peak":
+        elif measurement.failed_allocations and figure in PEAKS:
             message = (
-                f"{subject} fell to {format_size(value)} from {format_size(recorded)}, but an "
-                "allocation ran out of memory and the error was caught.\n"
+                f"{subject} fell to {format_size(plain[device])} from {format_size(shown)}, but "
+                "an allocation ran out of memory and the error was caught.\n"
                 "Find the request that no longer fits."
             )
             yield failed(Failure("baseline", section.id, message, figure, device))
-        else:
-            note = (
-                f"loose baseline: {figure} is {format_size(value)}, well below the recorded "
-                f"{format_size(recorded)}; tighten it with --gpumem-update-baselines"
+        elif not change.lowers_figures and _is_news(figure, section, record):
+            yield Findings(
+                incomplete=[
+                    f"loose baseline: {figure} is {format_size(plain[device])}, well below the "
+                    f"recorded {format_size(shown)}; tighten it with --gpumem-update-baselines"
+                ]
             )
-            yield Findings(notes=[note])
+
+
+def _is_news(figure: str, section: Section, record: Record) -> bool:
+    """Whether a fall in `figure` says more than that of peak, or than what was cached."""
+    if figure == "own_peak":
+        return (section.measurement.peak or 0) > recorded_sizes(record, "peak")[0] - MiB
+    return figure != "reserved" or not section.measurement.held_before
 
 
 def _regression(subject: str, value: int, recorded: int, allowed: int) -> str:
@@ -76,6 +145,5 @@ def _regression(subject: str, value: int, recorded: int, allowed: int) -> str:
     return (
         f"{subject} rose by {format_size(value - recorded)}{percentage}: "
         f"it is {format_exact(value)}, its baseline is {format_exact(recorded)} "
-        f"and the tolerance is {format_size(allowed)}.\n"
-        "If that is intended, run with --gpumem-update-baselines and commit the change."
+        f"and the tolerance is {format_size(allowed)}.\n{_IF_INTENDED} and commit the change."
     )

@@ -8,6 +8,7 @@ from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, com
 from pytest_gpumem.checks.limits import unchecked
 from pytest_gpumem.checks.section import Circumstances, Section, SectionId
 from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.data.figures import PEAKS
 from pytest_gpumem.data.sizes import Allowance, format_exact, format_size
 
 _EXACT = Allowance()
@@ -29,8 +30,9 @@ def check_estimate(section: Section, circumstances: Circumstances) -> Findings:
 def check_floor(section: Section, needed: int) -> Findings:
     """Judge a call that ran out of memory, of which only the least that it `needed` is known."""
     bounds = {}
-    if "max_peak" in section.keywords:
-        bounds["max_peak"] = section.keywords["max_peak"], 0
+    for check in (f"max_{name}" for name in PEAKS):
+        if check in section.keywords:
+            bounds[check] = section.keywords[check], 0
     if section.estimate:
         allowed = section.keywords.get("max_undershoot", _EXACT).of(needed)
         bounds["estimate"] = section.estimate.peak, allowed

@@ -44,6 +44,10 @@ class Findings:
     notes: Sequence[str] = ()
     checked: bool = False
     """Whether anything was compared with anything."""
+    unrecorded: Sequence[str] = ()
+    """Figures that should have a baseline. They fail a strict run, and may then be recorded."""
+    incomplete: Sequence[str] = ()
+    """Baselines that are loose or were not compared. They fail only `--gpumem-complete`."""
 
 
 NOTHING = Findings()
@@ -63,4 +67,6 @@ def combined(several: Iterable[Findings]) -> Findings:
         [reason for each in found for reason in each.unchecked],
         [note for each in found for note in each.notes],
         any(each.checked for each in found),
+        [reason for each in found for reason in each.unrecorded],
+        [reason for each in found for reason in each.incomplete],
     )

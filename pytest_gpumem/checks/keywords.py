@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pytest_gpumem.data.estimate import Estimate
@@ -39,6 +39,18 @@ def parse_number(value: object, least: float = 0) -> float:
     ):
         raise ValueError(f"{value!r} is not a number of at least {least}")
     return value
+
+
+def parse_figures(value: object, among: Sequence[str]) -> tuple[str, ...]:
+    """One name, or a list of them."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise ValueError(f"{value!r} is not a list of figures; give some of {', '.join(among)}")
+    for name in names:
+        if name not in among:
+            hint = did_you_mean(str(name), among)
+            raise ValueError(f"{name!r} is not one of {', '.join(among)}{hint}")
+    return tuple(name for name in among if name in names)
 
 
 def parse_estimate(value: object) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, failed
 from pytest_gpumem.checks.section import Circumstances, Section
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import FIGURES, PEAKS
 from pytest_gpumem.data.sizes import format_exact, format_size
 
 
@@ -36,8 +36,7 @@ def check_failed_allocations(section: Section) -> Findings:
     if not section.measurement.failed_allocations:
         return NOTHING
     why = "an allocation ran out of memory, and peak leaves it out"
-    on_peaks = (f"max_{name}" for name, figure in FIGURES.items() if figure.sites == "peak")
-    limits = [check for check in on_peaks if check in section.keywords]
+    limits = [f"max_{name}" for name in PEAKS if f"max_{name}" in section.keywords]
     if not (limits or section.estimate):
         return Findings(notes=[f"in {section.id}, {why}"])
     check = "estimate" if section.estimate else limits[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -46,7 +46,14 @@ class Section:
     @property
     def idle(self) -> bool:
         """Most fixtures have nothing to do with the GPU, and need neither a row nor a baseline."""
-        return self.id.kind == "fixture" and not self.measurement.peak
+        return self.id.kind == "fixture" and not (
+            self.measurement.peak or self.measurement.own_peak
+        )
+
+    @property
+    def also_gate(self) -> Sequence[str]:
+        """The further figures in its baseline. The cache is never emptied for a fixture's."""
+        return () if self.id.kind == "fixture" else self.keywords.get("also_gate", ())
 
     @property
     def wants_baseline(self) -> bool:

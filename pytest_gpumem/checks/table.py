@@ -7,14 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_gpumem.checks import estimate, limits
 from pytest_gpumem.checks.failure import Findings, combined
-from pytest_gpumem.checks.keywords import Parser, parse_estimate, parse_flag, parse_number
+from pytest_gpumem.checks.keywords import (
+    Parser,
+    parse_estimate,
+    parse_figures,
+    parse_flag,
+    parse_number,
+)
 from pytest_gpumem.checks.section import Circumstances, Keywords, Section
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import FIGURES, MAY_ALSO_GATE
 from pytest_gpumem.data.sizes import Allowance, parse_size
 from pytest_gpumem.measure.measurement import NO_EXTRAS, Needs
 
@@ -38,13 +44,21 @@ CHECKS = (
         },
         estimate.check_estimate,
     ),
-    Check({"tolerance": Allowance.parse, "baseline": parse_flag}, None, inherited=True),
+    Check(
+        {
+            "tolerance": Allowance.parse,
+            "baseline": parse_flag,
+            "also_gate": partial(parse_figures, among=MAY_ALSO_GATE),
+        },
+        None,
+        inherited=True,
+    ),
 )
 
 PARSERS = {name: parser for check in CHECKS for name, parser in check.keywords.items()}
 
 _INHERITED = {name for check in CHECKS if check.inherited for name in check.keywords}
-_NEEDS = {f"max_{name}": figure.needs for name, figure in FIGURES.items() if figure.needs}
+_NEEDS = {name: figure.needs for name, figure in FIGURES.items() if figure.needs}
 
 
 def inherited(keywords: Keywords) -> Keywords:
@@ -53,12 +67,17 @@ def inherited(keywords: Keywords) -> Keywords:
 
 def needs_of(keywords: Keywords, expected: Estimate | None) -> Needs:
     """The costly extras that measuring must switch on for these checks."""
-    needed = {_NEEDS[name] for name in keywords if name in _NEEDS}
+    also = keywords.get("also_gate", ()) if keywords.get("baseline", True) else ()
+    needed: dict[str, Any] = {
+        need: True for name, need in _NEEDS.items() if name in also or f"max_{name}" in keywords
+    }
     if expected:
-        needed.add("peak_without_workspaces")
+        needed["peak_without_workspaces"] = True
     if expected and expected.non_torch is not None:
-        needed.add("non_torch")
-    return Needs(**dict.fromkeys(needed, True)) if needed else NO_EXTRAS
+        needed["non_torch"] = True
+    if "max_residual" in keywords:
+        needed["residual_limit"] = keywords["max_residual"]
+    return Needs(**needed) if needed else NO_EXTRAS
 
 
 def check_keywords(section: Section, circumstances: Circumstances) -> Findings:

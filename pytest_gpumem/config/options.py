@@ -30,6 +30,7 @@ _ONE_OFF_FLAGS = {
 }
 _FLAGS = {
     "strict": "Fail whatever could not be gated: not measured, no baseline, no GPU use.",
+    "complete": "As strict, and fail a baseline that is loose or was not compared.",
     "report-only": "Measure and report; no check fails a test.",
     "all": "Measure unmarked tests too.",
     "share-gpus": "Under xdist, spread workers over the GPUs and admit tests by memory.",
@@ -43,11 +44,12 @@ _VALUES: dict[str, tuple[str, str]] = {
     **{str(kind): ("PATH", f"Write the results as {name}.") for kind, name in _REPORTS.items()},
 }
 _INI_ONLY = {
-    "tolerance": "Default for the tolerance keyword (the larger of 2% and 1 MiB).",
+    "tolerance": "Default for the tolerance keyword (2%, and at least 1 MiB; own_peak, 64 KiB).",
     "non-torch-allowance": "What an estimate's non_torch may miss (128 MiB; simulated, 0).",
 }
 _CHILDREN = "Count child processes towards the test that uses them (true)."
 _INI_LISTS = {
+    "also-gate": "Further figures to keep in baselines, such as reserved or non_torch.",
     "model-params": "Parameters that name the model (model).",
     "quant-params": "Parameters that name the quantization (quant quantization).",
 }
@@ -61,6 +63,7 @@ class Settings:
     update_baselines: bool
     prune_baselines: bool
     strict: bool
+    complete: bool
     report_only: bool
     measure_all: bool
     share_gpus: bool
@@ -104,13 +107,17 @@ def read_settings(config: pytest.Config) -> Settings:
     folder = _value(config, config.option, "baselines", parse_path) or DEFAULT_BASELINES
     if (baselines := config.rootpath / folder).is_file():
         raise pytest.UsageError(f"--gpumem-baselines: {baselines} is a file; give a folder")
-    defaults = {"tolerance": _value(config, None, "tolerance", Allowance.parse)}
+    defaults = {
+        "tolerance": _value(config, None, "tolerance", Allowance.parse),
+        "also_gate": _also_gate(config),
+    }
     return Settings(
         root=config.rootpath,
         baselines=baselines,
         update_baselines=config.option.gpumem_update_baselines,
         prune_baselines=config.option.gpumem_prune_baselines,
-        strict=flag("strict"),
+        strict=flag("strict") or flag("complete"),
+        complete=flag("complete"),
         report_only=flag("report-only"),
         measure_all=flag("all"),
         share_gpus=flag("share-gpus"),
@@ -181,6 +188,17 @@ def _names(config: pytest.Config, name: str) -> tuple[str, ...]:
             "give only the names, with spaces between them"
         )
     return tuple(names)
+
+
+def _also_gate(config: pytest.Config) -> tuple[str, ...] | None:
+    if not (names := " ".join(map(str, _ini(config, "also-gate"))).replace(",", " ").split()):
+        return None
+    from pytest_gpumem.checks.table import PARSERS  # most runs set none
+
+    try:
+        return tuple(PARSERS["also_gate"](names))
+    except ValueError as error:
+        raise pytest.UsageError(f"ini key {_key('also-gate')}: {error}") from None
 
 
 def _key(name: str) -> str:

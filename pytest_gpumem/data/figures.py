@@ -6,10 +6,11 @@ the results, its pandas column, its place in the reports and, if it says so, in 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, KiB
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Figure:
     tolerance: Allowance | None = None
     """If given, the figure is kept in baselines, and this is its default tolerance."""
     known_before_teardown: bool = True
-    sites: Literal["peak", "residual"] | None = None
+    sites: Literal["peak", "residual", "collected", "reserved"] | None = None
     """Which of a trace's lists of lines explains it."""
     needs: str | None = None
     """The field of `Needs` that a limit on it switches on."""
@@ -51,10 +52,12 @@ class Figures:
         "Freed only by garbage collection: reference cycles",
         advice="Break the reference cycle that holds it",
         known_before_teardown=False,
+        sites="collected",
     )
     reserved: int | None = _row(
         "Highest rise of what torch's allocator holds from the driver",
         advice="Reuse freed blocks, or try PYTORCH_ALLOC_CONF=expandable_segments:True",
+        sites="reserved",
         needs="empty_cache",
     )
     non_torch: int | None = _row(
@@ -67,6 +70,14 @@ class Figures:
     in_use: bool = False
     """The device held some memory of this process or a child, from whatever time."""
     # New rows go last, since programs may give the fields above by position.
+    own_peak: int | None = _row(
+        "Most memory held at one moment in blocks of its own, cuBLAS's workspaces aside",
+        advice="Hold less at once",
+        tolerance=Allowance(size=64 * KiB, percent=2),
+        sites="peak",
+    )
+    steady: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """What baselines compare in place of a figure that chance can move."""
 
     @property
     def moved(self) -> bool:
@@ -77,4 +88,7 @@ FIGURES: dict[str, Figure] = {
     row.name: row.metadata["figure"] for row in fields(Figures) if "figure" in row.metadata
 }
 IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.tolerance)
+MAY_ALSO_GATE = tuple(name for name in FIGURES if name not in IN_BASELINES)
+PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
+"""Those that fall short when an allocation runs out of memory."""
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)

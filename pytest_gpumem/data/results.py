@@ -15,9 +15,17 @@ OUT_OF_MEMORY: Final = "out of memory"
 """The `check` of a failure for running out."""
 
 Verdict = Literal["passed", "failed", "no baseline", "not measured"]
+Kind = Literal["test", "import", "unmarked"]
+"""What a result is of: a measured test, or what an import or an unmarked test left on the card."""
+HolderKind = Literal["gradients", "list"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 
 
+_BY_SIZE = Rule("keyed by sizes in bytes", lambda counts: all(map(str.isdecimal, counts)))
+Count = Annotated[int, Rule("a whole number", lambda count: count >= 0)]
+FreedCounts = Annotated[
+    list[Count], Rule("how many were freed, and of how many", lambda pair: len(pair) == 2)
+]
 TimelineRow = Annotated[list[float], Rule("four numbers", lambda row: len(row) == 4)]
 
 if TYPE_CHECKING:  # the keys that code names; at run time there is one for each figure
@@ -29,14 +37,14 @@ if TYPE_CHECKING:  # the keys that code names; at run time there is one for each
         non_torch: int | None
 
     class BaselineData(TypedDict):
-        peak: int
+        peak: int | None
         residual: int
 
 else:
     FigureData = TypedDict("FigureData", dict.fromkeys(FIGURES, int | None))
-    # The worst device's recorded figures. An older baseline may lack all but these two.
+    # The worst device's recorded figures. A baseline may lack all but the residual.
     BaselineData = TypedDict(
-        "BaselineData", dict.fromkeys(IN_BASELINES, int | None) | {"peak": int, "residual": int}
+        "BaselineData", dict.fromkeys(IN_BASELINES, int | None) | {"residual": int}
     )
 
 
@@ -75,8 +83,37 @@ class TraceData(TypedDict):
 
     peak: list[Site]
     residual: list[Site]
+    collected: list[Site]  # what only the garbage collector freed
+    reserved: list[Site]  # the allocations for which the allocator took more from the driver
     out_of_memory: Site | None
     complete: bool
+
+
+class HolderData(TypedDict, total=False):
+    sizes: Annotated[dict[str, Count], _BY_SIZE]  # how many blocks of each size
+    kind: HolderKind
+
+
+class BuildingData(TypedDict):
+    """A section's own level, apart from the state that it built."""
+
+    before: int  # the highest until that was built
+    base: int  # the lowest at which a block of it was allocated
+    after: int
+
+
+class InheritingData(TypedDict):
+    own_peak: int  # had it found these bytes built
+    bytes: int
+
+
+class StateData(TypedDict, total=False):
+    """The blocks that outlived a section's test, and the older ones that it freed. By holder."""
+
+    left: dict[str, HolderData]
+    freed: dict[str, Annotated[dict[str, FreedCounts], _BY_SIZE]]
+    building: BuildingData
+    inheriting: InheritingData
 
 
 class SectionData(FigureData):
@@ -89,6 +126,9 @@ class SectionData(FigureData):
     start: float  # seconds since the test began
     end: float
     in_baselines: bool
+    also_gate: list[str]
+    steady: dict[str, list[int]]  # what baselines compare in place of a figure; busiest card first
+    state: StateData | None
     baseline: BaselineData | None
     estimate: EstimateData | None
     trace: TraceData | None
@@ -118,6 +158,7 @@ class FailureData(TypedDict):
 class Result(SectionData):
     """One test. Its `name` is empty."""
 
+    kind: Kind
     nodeid: str
     path: str  # relative to the root directory
     line: int | None  # counted from 1

@@ -6,7 +6,7 @@ Unknown keys are kept, since a later release may add some within one format.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import (
     Annotated,
@@ -60,8 +60,12 @@ def wrong(value: object, expected: str, where: str = "") -> Mismatch:
     return Mismatch(f"must be {expected}, not {json.dumps(value)[:60]}", where)
 
 
-def conform(document: object, annotation: Any, default: Default | None = None) -> Any:
-    """Return a checked copy of `document`. With no `default`, any key may be absent."""
+def _refuse(key: str, annotation: Any) -> Any:
+    raise absent(key)
+
+
+def conform(document: object, annotation: Any, default: Default = _refuse) -> Any:
+    """Return a checked copy of `document`. An absent key that is required takes its `default`."""
     return _reader(annotation, default)(document)
 
 
@@ -74,12 +78,13 @@ def _at(step: str, key: object, read: _Reader, value: object) -> Any:
 
 
 @cache
-def _reader(annotation: Any, default: Default | None) -> _Reader:
+def _reader(annotation: Any, default: Default) -> _Reader:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if annotation is Any:
         return lambda value: value
     if is_typeddict(annotation):
-        return _record(get_type_hints(annotation, include_extras=True), default)
+        fields = get_type_hints(annotation, include_extras=True)
+        return _record(fields, annotation.__required_keys__, default)
     if origin is Annotated:
         return _ruled(_reader(arguments[0], default), arguments[1])
     if origin is Literal:
@@ -150,7 +155,7 @@ def _mapping(item: _Reader) -> _Reader:
     return read
 
 
-def _record(fields: dict[str, Any], default: Default | None) -> _Reader:
+def _record(fields: dict[str, Any], required: Container[str], default: Default) -> _Reader:
     readers = {key: _reader(annotation, default) for key, annotation in fields.items()}
     as_dict = _scalar(dict)
 
@@ -159,7 +164,7 @@ def _record(fields: dict[str, Any], default: Default | None) -> _Reader:
         for key, reader in readers.items():
             if key in record:
                 record[key] = _at(".{}", key, reader, record[key])
-            elif default:
+            elif key in required:
                 record[key] = default(key, fields[key])
         return record
 

@@ -11,10 +11,11 @@ from typing import Any
 import pytest
 
 from pytest_gpumem import baselines, simulator
-from pytest_gpumem.baselines.update import some_of
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data import results
 from pytest_gpumem.data.results import Result, Results
+from pytest_gpumem.hooks.left_behind import ROWS
+from pytest_gpumem.hooks.outcomes import Outcomes
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.report import ReportError, overview, terminal, write_report
 from pytest_gpumem.report.annotations import github_annotations
@@ -27,7 +28,9 @@ class Controller:
         self._settings = settings
         self._survey = survey
         self._results: list[Result] = []
-        self._passed: set[str] = set()
+        self._outcomes = Outcomes(config)
+        if settings.strict or settings.update_baselines:
+            config.pluginmanager.register(self._outcomes, "gpumem-outcomes")
         self._messages: list[str] = []
         self._errors: list[str] = []
 
@@ -51,8 +54,7 @@ class Controller:
             self._results.append(result)
             if getattr(self._config.option, "xmlpath", None):
                 report.user_properties = [*report.user_properties, *junit_properties(result)]
-        elif self._settings.strict and report.when == "call" and report.passed:
-            self._passed.add(report.nodeid)
+        self._results += getattr(report, ROWS, ())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -82,6 +84,11 @@ class Controller:
             if self._settings.strict and not self._settings.report_only:
                 self._require_a_gated_test(tests)
             self._say_what_was_not_gated(tests)
+            self._errors += [
+                _row_error(row)
+                for row in tests
+                if row["kind"] != "test" and row["outcome"] == "failed"
+            ]
         if self._errors and session.exitstatus in (
             pytest.ExitCode.OK,
             pytest.ExitCode.NO_TESTS_COLLECTED,
@@ -129,6 +136,9 @@ class Controller:
         if not (settings.update_baselines or settings.prune_baselines):
             return
         changes = baselines.update(tests if settings.update_baselines else [], settings.baselines)
+        if settings.update_baselines and not self._only_looked():
+            ran, cards = self._outcomes.ran_whole(), overview.cards(tests)
+            baselines.drop_stale_rows(tests, ran, cards, settings.baselines, changes)
         if settings.update_baselines and tests and all(t["peak"] is None for t in tests):
             changes.errors.append("no baseline was recorded, since nothing was measured")
         if settings.prune_baselines:
@@ -158,20 +168,25 @@ class Controller:
     def _say_what_was_not_gated(self, tests: list[Result]) -> None:
         if self._settings.report_only and tests:
             self._messages.append("report-only: no check failed a test")
-        if unmeasured := self._passed - {test["nodeid"] for test in tests}:
+        if self._settings.strict and not self._settings.update_baselines:
             recorded = baselines.Store(self._settings.baselines).nodeids(overview.cards(tests))
-            if forgotten := sorted(unmeasured & recorded):
-                self._messages.append(
-                    f"not measured, though they have a baseline: {some_of(forgotten)}; "
-                    "mark them, or pass --gpumem-all"
-                )
+            lines = self._outcomes.not_compared(tests, recorded)
+            if self._settings.complete and not self._settings.report_only:
+                self._errors += [f"--gpumem-complete: {line}" for line in lines]
+            else:
+                self._messages += lines
 
     def _require_a_gated_test(self, tests: list[Result]) -> None:
-        if not any(test["gated"] for test in tests):
+        if not any(test["gated"] and test["kind"] == "test" for test in tests):
             self._errors.append(
                 "--gpumem-strict: this run gated no test; "
                 "none was measured and compared with a baseline or a limit"
             )
+
+
+def _row_error(row: Result) -> str:
+    """No test fails for what an import or an unmarked test left, so the run does."""
+    return f"{row['nodeid']}: " + "\n".join(failure["message"] for failure in row["failures"])
 
 
 def _environment(tests: list[Result]) -> dict[str, Any]:

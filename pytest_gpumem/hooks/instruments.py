@@ -10,6 +10,7 @@ import pytest
 from pytest_gpumem import simulator
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.log import log
+from pytest_gpumem.hooks.state import State
 from pytest_gpumem.hooks.wide_fixtures import WideFixtures
 from pytest_gpumem.measure import nvml
 from pytest_gpumem.measure.children.tracker import ChildTracker
@@ -25,6 +26,7 @@ class Instruments:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._settings = settings
         self.meter: Meter | None = None
+        self.state: State | None = None
         self.wide_fixtures: WideFixtures | None = None
         self._tracker = ChildTracker()
         config.add_cleanup(patches.hold())
@@ -59,7 +61,8 @@ class Instruments:
             context_bytes=simulation.card.context_bytes if simulation else None,
             trace_root=self._settings.root if self._settings.trace else None,
         )
-        self.wide_fixtures = WideFixtures(meter)
+        self.state = State(meter.inventory, self._settings.root)
+        self.wide_fixtures = WideFixtures(meter, self.state)
         log.debug("measuring on %s", ", ".join(meter.card_names()))
         return meter
 

@@ -33,7 +33,10 @@ class Judging:
         facts = dict(environment.describe())
         for more in self._config.hook.pytest_gpumem_environment(config=self._config):
             facts |= {str(name): str(value) for name, value in more.items()}
-        return Policy(self._settings.strict, self._settings.update_baselines, allowance, facts)
+        settings = self._settings
+        return Policy(
+            settings.strict, settings.update_baselines, allowance, facts, settings.complete
+        )
 
     def baseline_of(self, attempt: Attempt) -> Baseline:
         filing = filing_of(attempt, simulated=simulator.active() is not None)
@@ -45,4 +48,9 @@ class Judging:
             entries = self._store.entries(file, nodeid)
         except BaselineError as error:
             return Baseline(filing, damage=str(error))
-        return Baseline(filing, f"{self._store.folder.name}/{file.path}", entries)
+        baseline = Baseline(filing, f"{self._store.folder.name}/{file.path}", entries)
+        # It takes reading every file of this card, which a test that shares nothing is spared.
+        measurements = (section.measurement for section in (attempt.test, *attempt.fixtures))
+        if any(each.held_before or each.blocks_left() for each in measurements):
+            return baseline._replace(shared=self._store.shared_state(filing.gpu))
+        return baseline

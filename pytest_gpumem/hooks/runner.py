@@ -13,7 +13,6 @@ from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.fixture import GpuMem
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
-from pytest_gpumem.baselines import Store
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.keywords import KeywordError
 from pytest_gpumem.config import marker
@@ -22,14 +21,15 @@ from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.data.errors import CheckFailed, is_out_of_memory, size_asked_for
 from pytest_gpumem.data.log import log
 from pytest_gpumem.data.results import Outcome
-from pytest_gpumem.hooks import simulated_values, snapshots
+from pytest_gpumem.hooks import simulated_values, snapshots, unsteady
 from pytest_gpumem.hooks.instruments import Instruments
 from pytest_gpumem.hooks.judging import Judging
-from pytest_gpumem.hooks.leftovers import release
+from pytest_gpumem.hooks.leftovers import keep_for_ever, release
 from pytest_gpumem.judge import explain
 from pytest_gpumem.judge.result import result_of
 from pytest_gpumem.judge.verdict import Judgement, Preview, judge, preview
 from pytest_gpumem.measure.tracebacks import drop_last_traceback
+from pytest_gpumem.parallel import cuda
 from pytest_gpumem.simulator.values import events, restart_budget
 
 _NOT_MARKED = "pytest_gpumem.current() works only inside a test that has the gpumem marker"
@@ -58,11 +58,13 @@ class Runner:
     current: Runner | None = None
     """The innermost session's, for `pytest_gpumem.current()`."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, instruments: Instruments, judging: Judging
+    ) -> None:
         self._config = config
         self._settings = settings
-        self._instruments = Instruments(config, settings)
-        self._judging = Judging(config, settings, store)
+        self._instruments = instruments
+        self._judging = judging
         self._run: _Run | None = None
         outer, Runner.current = Runner.current, self
         config.add_cleanup(lambda: setattr(Runner, "current", outer))
@@ -132,6 +134,7 @@ class Runner:
         # unittest keeps a test's failure for pytest to pick up later.
         if (run := self._run) and not getattr(item, "_excinfo", None):
             run.recording.attempt.ran_to_end = True
+            run.recording.attempt.unsteady = unsteady.causes(item)
             self._attach_fixtures(run)
             run.recording.catch_up()
             run.announcer.raise_new(self._preview(run).failures)
@@ -195,7 +198,11 @@ class Runner:
         for note in events.since(run.checkpoint).notes:
             run.recording.note(note)
         baseline = self._judging.baseline_of(attempt)
+        if state := self._instruments.state:
+            attempt.borrowers = state.borrowers()
         judgement = judge(attempt, baseline, self._judging.policy, run.preview)
+        if state:
+            state.lend(judgement.borrowed, attempt.identity.nodeid)
         if attempt.completed and any(failure.figure for failure in judgement.failures):
             run.recording.look_for_unused_graphs(run.recording.whole)
         return judgement
@@ -219,11 +226,17 @@ class Runner:
         if wide := self._instruments.wide_fixtures:
             wide.end_teardown()
         self._attach_fixtures(run)
-        release(run.item, run.tracebacks)
+        # After a sticky error, freeing a pinned or `record_stream` tensor aborts the process.
+        if run.outcome != "passed" and cuda.sticky_error():
+            keep_for_ever(run.item, run.tracebacks)
+        else:
+            release(run.item, run.tracebacks)
         try:
             run.item.ihook.pytest_gpumem_release(item=run.item)
         finally:
             run.recording.finish()
+        if state := self._instruments.state:
+            state.name(run.recording.attempt.test.measurement.blocks_left())
 
     def _observe(self, run: _Run, report: pytest.TestReport, error: BaseException | None) -> None:
         attempt = run.recording.attempt

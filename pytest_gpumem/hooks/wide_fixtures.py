@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpumem.hooks.state import Roots, State
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
 
 
 class WideFixtures:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, state: State) -> None:
         self._meter = meter
+        self._state = state
+        state.fixture_values = self._values
         self._live: dict[pytest.FixtureDef[Any], Measurement] = {}
         self._got: dict[pytest.FixtureDef[Any], list[pytest.FixtureDef[Any]]] = {}
         """The fixtures behind each one that a later user's own record would not show."""
@@ -45,7 +48,9 @@ class WideFixtures:
             yield
         finally:
             del request.getfixturevalue
-            self._live[fixturedef] = self._meter.close(opened)
+            measurement = self._meter.close(opened)
+            self._state.name(measurement.blocks_left(), fixturedef.argname)
+            self._live[fixturedef] = measurement
 
     def begin_teardown(self, fixturedef: pytest.FixtureDef[Any], during_test: bool) -> None:
         self._live.pop(fixturedef, None)
@@ -54,11 +59,11 @@ class WideFixtures:
         # value after the last hook of its teardown, so the pause lasts until the next setup.
         if during_test and self._teardown is None:
             self._teardown = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
-        self._meter.suspect_garbage()
+        self._meter.suspect_garbage(old=True)
 
     def end_teardown(self) -> None:
         if self._teardown:
-            self._meter.suspect_garbage()
+            self._meter.suspect_garbage(old=True)
             self._meter.close(self._teardown)
             self._teardown = None
 
@@ -68,6 +73,10 @@ class WideFixtures:
         for fixturedef in found:  # it grows meanwhile
             found += [other for other in self._got.get(fixturedef, ()) if other not in found]
         return [self._live[each] for each in dict.fromkeys(found) if each in self._live]
+
+    def _values(self) -> Roots:
+        cached = ((each.argname, each.cached_result) for each in self._live)
+        return [(f"fixture {name}", result[0]) for name, result in cached if result]
 
 
 def fixtures_of(item: pytest.Item) -> dict[str, pytest.FixtureDef[Any]]:

@@ -14,6 +14,9 @@ from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.data.log import log
 from pytest_gpumem.hooks.controller import Controller
+from pytest_gpumem.hooks.instruments import Instruments
+from pytest_gpumem.hooks.judging import Judging
+from pytest_gpumem.hooks.left_behind import LeftBehind
 from pytest_gpumem.hooks.runner import Runner
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.simulator import simulation
@@ -71,8 +74,10 @@ class Wiring:
         plugins = self._config.pluginmanager
         runner: Runner | None = plugins.get_plugin("gpumem-runner")
         if runner is None:
-            runner = Runner(self._config, self._settings, self._store)
-            plugins.register(runner, "gpumem-runner")
+            config, settings = self._config, self._settings
+            tools = Instruments(config, settings), Judging(config, settings, self._store)
+            plugins.register(runner := Runner(config, settings, *tools), "gpumem-runner")
+            plugins.register(LeftBehind(config, settings, *tools), "gpumem-left-behind")
         return runner
 
     def pytest_sessionfinish(self) -> None:

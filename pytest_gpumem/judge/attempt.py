@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import gpu_name
+from pytest_gpumem.baselines.shared_state import Key, SharedState
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import Section
-from pytest_gpumem.data.results import Outcome, SweepData
+from pytest_gpumem.data.results import Kind, Outcome, SweepData
 
 
 class Identity(NamedTuple):
@@ -45,6 +46,11 @@ class Attempt:
     """How its setup and body did, our checks aside."""
     teardown_outcome: Outcome = "passed"
     ran_to_end: bool = False
+    unsteady: Sequence[str] = ()
+    """Known reasons why its figures will differ from run to run."""
+    borrowers: Mapping[Key, str] = field(default_factory=dict)
+    """The earlier tests that have left state on the strength of another's baseline."""
+    kind: Kind = "test"
 
     @property
     def sections(self) -> list[Section]:
@@ -76,6 +82,7 @@ class Baseline(NamedTuple):
     """By how many cards the test used."""
     damage: str | None = None
     """Why the file cannot be read, if so."""
+    shared: SharedState = SharedState()
 
 
 class Policy(NamedTuple):
@@ -85,6 +92,7 @@ class Policy(NamedTuple):
     updating: bool = False
     non_torch_allowance: int = 0
     environment: Mapping[str, str] = {}
+    complete: bool = False
 
 
 def filing_of(attempt: Attempt, simulated: bool) -> Filing:
@@ -97,5 +105,5 @@ def filing_of(attempt: Attempt, simulated: bool) -> Filing:
         for device, figures in section.measurement.devices.items()
         if figures.peak
     }
-    names = tuple([attempt.card_names[device] for device in used or [0]])
+    names = [attempt.card_names[device] for device in used or [0]]
     return Filing(gpu_name(names, simulated), len(used))

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, Record, count_key, find_record
+from pytest_gpumem.checks import shared_state
 from pytest_gpumem.checks.baseline import check_baseline, check_some_use
 from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined
 from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Section, SectionId
+from pytest_gpumem.checks.shared_state import UNCHANGED, StateChange, by_holder
 from pytest_gpumem.checks.table import check_keywords
-from pytest_gpumem.data.figures import FIGURES, KNOWN_BEFORE_TEARDOWN
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, KNOWN_BEFORE_TEARDOWN
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
 from pytest_gpumem.judge.explain import explained
+
+_NO_USE: Record = dict.fromkeys(IN_BASELINES, 0)
 
 
 class Examined(NamedTuple):
     by_keywords: Findings = NOTHING
     by_baseline: Findings = NOTHING
     record: Record | None = None
+    change: StateChange = UNCHANGED
+    needs_no_record: bool = False
+    """It is a fixture that did nothing but build what another's baseline has."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Examination:
     entry: Entry | None
     """The test's baseline, which may be empty; None if none was to be compared."""
     sections: Mapping[SectionId, Examined]
+    final: bool = True
+    """False if shared state kept its phases from being compared."""
 
 
 def examine(
@@ -38,40 +47,108 @@ def examine(
     torn_down: bool,
     earlier: Examination | None = None,
 ) -> Examination:
-    """Sections that had ended by the `earlier` examination are not examined again."""
+    """Sections that the `earlier` examination settled are not examined again."""
     entry = entry_for(baseline, policy) if attempt.completed else None
-    known = dict(earlier.sections) if earlier and earlier.entry == entry else {}
+    examiner = Examiner(attempt, baseline, policy, entry or {}, torn_down)
+    settled = earlier and earlier.final and earlier.entry is entry and not examiner.has_state
+    known = dict(earlier.sections) if earlier and settled else {}
     known.pop(WHOLE_TEST, None)
     sections = {}
     for section in attempt.sections:
-        is_test = section is attempt.test
-        if is_test and (attempt.why_not_measured or not attempt.completed):
+        if section is attempt.test and (attempt.why_not_measured or not attempt.completed):
             continue
-        figures = KNOWN_BEFORE_TEARDOWN if is_test and not torn_down else FIGURES
-        sections[section.id] = known.get(section.id) or examine_section(
-            section, entry or {}, policy, figures, attempt.gpus
-        )
-    return Examination(entry, sections)
+        sections[section.id] = known.get(section.id) or examiner.examine(section)
+    return Examination(entry, sections, final=not examiner.must_wait)
 
 
 def entry_for(baseline: Baseline, policy: Policy) -> Entry | None:
     if policy.updating or baseline.damage or not baseline.filing.gpu:
         return None
-    return baseline.entries.get(count_key(baseline.filing.gpus_used), {})
+    return baseline.entries.get(count_key(baseline.filing.gpus_used), _NO_ENTRY)
 
 
-def examine_section(
-    section: Section, entry: Entry, policy: Policy, figures: Collection[str], gpus: int | None
-) -> Examined:
-    circumstances = Circumstances(figures, gpus, policy.non_torch_allowance)
-    by_keywords = explained(check_keywords(section, circumstances), section.measurement)
-    record = find_record(entry, *section.id) if section.wants_baseline else None
-    if record is None:
-        return Examined(by_keywords)
-    compared = [check_baseline(section, record, figures)]
-    if policy.strict:
-        compared.append(check_some_use(section, record))
-    return Examined(by_keywords, explained(combined(compared), section.measurement, record), record)
+_NO_ENTRY: Entry = {}
+
+
+class Examiner:
+    def __init__(
+        self, attempt: Attempt, baseline: Baseline, policy: Policy, entry: Entry, torn_down: bool
+    ) -> None:
+        self._attempt, self._baseline, self._policy = attempt, baseline, policy
+        self._entry, self._torn_down = entry, torn_down
+        measurement, record = attempt.test.measurement, find_record(entry, *WHOLE_TEST) or {}
+        self._of_test = shared_state.state_change(
+            measurement, record, baseline.shared, measurement.held_before
+        )
+        self.has_state = self._of_test is not UNCHANGED
+        self.must_wait = not torn_down and shared_state.may_borrow(
+            measurement, record, baseline.shared
+        )
+        """Only teardown will show whether what it has built is another's shared state."""
+
+    def examine(self, section: Section) -> Examined:
+        is_unfinished = section is self._attempt.test and not self._torn_down
+        circumstances = Circumstances(
+            KNOWN_BEFORE_TEARDOWN if is_unfinished else FIGURES,
+            self._attempt.gpus,
+            self._policy.non_torch_allowance,
+        )
+        by_keywords = explained(check_keywords(section, circumstances), section.measurement)
+        if not (section.wants_baseline and self._entry):
+            return Examined(by_keywords)
+        record = find_record(self._entry, *section.id)
+        change = self._change(section, record or _NO_USE)
+        if record is None:
+            only_borrows = bool(section.id.kind == "fixture" and change.borrowed)
+            breaches = (
+                only_borrows and check_baseline(section, _NO_USE, circumstances, change).failures
+            )
+            return Examined(
+                by_keywords, change=change, needs_no_record=only_borrows and not breaches
+            )
+        if self.must_wait and section.id.kind != "fixture":
+            return Examined(by_keywords, record=record)
+        compared = self._compare(section, record, circumstances, change)
+        return Examined(
+            by_keywords, explained(compared, section.measurement, record), record, change
+        )
+
+    def _change(self, section: Section, record: Record) -> StateChange:
+        measurement, shared = section.measurement, self._baseline.shared
+        if section.id.kind == "fixture":
+            return shared_state.state_change(measurement, record, shared, measurement.held_before)
+        change = self._of_test
+        if section.id.kind == "phase":
+            held = self._attempt.test.measurement.held_before
+            change = shared_state.state_change(measurement, record, shared, held, change.borrowed)
+        # Until teardown nothing counts as left, so all that it built would seem inherited.
+        return change if self._torn_down else replace(change, inherited_for_good=0)
+
+    def _compare(
+        self, section: Section, record: Record, circumstances: Circumstances, change: StateChange
+    ) -> Findings:
+        found = [check_baseline(section, record, circumstances, change)]
+        if self._policy.strict:
+            found.append(check_some_use(section, record, change))
+        if change is UNCHANGED or section.id.kind == "phase":
+            return combined(found)
+        residual_failed = any(failure.figure == "residual" for failure in found[0].failures)
+        knows_blocks = "own_peak" in record or "state" in record  # format 1 does not
+        if knows_blocks and "residual" in circumstances.figures and not residual_failed:
+            found.append(shared_state.check_left(section, record, change, self._attempt.borrowers))
+        hints = []
+        if residual_failed and change.unexplained:
+            hints.append(f"no baseline has {by_holder(change.unexplained)}")
+        if change.borrowed:
+            built = by_holder(change.borrowed)
+            found.append(Findings(notes=[f"built {built}, which another's baseline accounts for"]))
+            hints.append(
+                f"it was the first to need {built}; if building that explains the rise, record "
+                "this test alone too, or build it in a session fixture"
+            )
+        findings = combined(found)
+        failures = [replace(failure, hints=tuple(hints)) for failure in findings.failures]
+        return replace(findings, failures=failures)
 
 
 def findings_by_keywords(attempt: Attempt, examination: Examination) -> Iterator[Findings]:

@@ -20,6 +20,12 @@ AWAITS_BACKWARD = (
     "torch.inference_mode(), which each thread must enter for itself"
 )
 
+_HEADINGS = {
+    "peak": "Held at the peak:",
+    "residual": "Still held:",
+    "collected": "Freed only by the garbage collector:",
+    "reserved": "The allocator reserved more for:",
+}
 _SITES_SHOWN = 3
 _PROCESSES_SHOWN = 8
 
@@ -47,6 +53,13 @@ def out_of_memory(measurement: Measurement, asked_for: int | None) -> Failure:
     return dataclasses.replace(failure, message=lead + failure.message)
 
 
+def first_line_behind(measurement: Measurement, figure: str) -> str:
+    """Where the most of `figure` was allocated; empty with no trace."""
+    moment = FIGURES[figure].sites
+    sites = measurement.trace[moment] if measurement.trace and moment else []
+    return location(sites[0]) if sites else ""
+
+
 def hints_of(failures: Iterable[Failure], attempt: Attempt) -> list[str]:
     return list(dict.fromkeys([*(hint for f in failures for hint in f.hints), *attempt.hints]))
 
@@ -63,16 +76,16 @@ def environment_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 def _explained(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
     failure = _with_processes(_with_sites(failure, measurement, record), measurement)
-    return dataclasses.replace(failure, hints=tuple(_hints(measurement, failure.check)))
+    return dataclasses.replace(failure, hints=(*failure.hints, *_hints(measurement, failure.check)))
 
 
 def _with_sites(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
     """Add the lines that hold the memory; against a traced baseline, those that grew."""
     if measurement.trace is None or not (moment := FIGURES[failure.figure or ""].sites):
         return failure
-    at_peak, everywhere = moment == "peak", measurement.trace[moment]
+    everywhere = measurement.trace[moment]
     sites = [site for site in everywhere if failure.device in (None, site["device"])]
-    heading = "Held at the peak:" if at_peak else "Still held:"
+    heading = _HEADINGS[moment]
     rows = [(format_size(site["size"]), site) for site in sites]
 
     recorded = (record or {}).get("sites", {}).get(moment)

@@ -10,7 +10,8 @@ from typing import Any
 from pytest_gpumem.baselines.entries import Record, recorded_sizes
 from pytest_gpumem.checks.failure import Failure
 from pytest_gpumem.checks.section import WHOLE_TEST, Section
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, Figures
+from pytest_gpumem.checks.shared_state import state_data
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, PEAKS, Figures
 from pytest_gpumem.data.results import (
     BaselineData,
     EstimateData,
@@ -37,7 +38,7 @@ def result_of(
     measurement, examined = attempt.test.measurement, judgement.sections or {}
 
     def data_of(section: Section) -> SectionData:
-        return _section_data(section, examined.get(section.id, _UNEXAMINED), measurement.started)
+        return _section_data(section, examined.get(section.id, _UNEXAMINED), measurement)
 
     test = data_of(attempt.test)
     unknown = [f"{name} not measured: {why}" for name, why in measurement.unknown.items()]
@@ -47,6 +48,7 @@ def result_of(
     nodeid, path, line, model, quant = attempt.identity
     return {
         **test,
+        "kind": attempt.kind,
         "nodeid": nodeid,
         "path": path,
         "line": line,
@@ -90,11 +92,11 @@ def with_fault(result: Result, check: str, message: str) -> Result:
     }
 
 
-def _section_data(section: Section, examined: Examined, origin: float) -> SectionData:
-    """`origin` is the moment at which the test began."""
-    measurement = section.measurement
+def _section_data(section: Section, examined: Examined, of_test: Measurement) -> SectionData:
+    measurement, origin = section.measurement, of_test.started
+    held_before = (of_test if section.id.kind == "phase" else measurement).held_before
     if section.out_of_memory:  # nobody knows how far it would have gone
-        peaks: Any = {name: None for name, figure in FIGURES.items() if figure.sites == "peak"}
+        peaks: Any = dict.fromkeys(PEAKS)
         devices = {d: replace(figures, **peaks) for d, figures in measurement.devices.items()}
         measurement = replace(measurement, devices=devices)
     by_device = {str(d): _figure_data(figures) for d, figures in measurement.devices.items()}
@@ -104,14 +106,31 @@ def _section_data(section: Section, examined: Examined, origin: float) -> Sectio
         **worst,
         "devices": by_device,
         "processes": [_process_data(process) for process in measurement.processes],
-        "notes": [*measurement.notes, *examined.by_baseline.notes],
+        "notes": [
+            *measurement.notes,
+            *examined.by_baseline.notes,
+            *examined.by_baseline.incomplete,
+        ],
         "start": _seconds(measurement.started, origin),
         "end": _seconds(measurement.ended, origin),
         "in_baselines": section.wants_baseline and not section.out_of_memory,
+        "also_gate": list(section.also_gate),
+        "steady": _steady_data(measurement),
+        "state": state_data(measurement, held_before),
         "baseline": _baseline_data(examined.record) if examined.record else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,
     }
+
+
+def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
+    steady = {}
+    for name in PEAKS:
+        if plain := measurement.by_device(name):
+            sizes = {d: measurement.devices[d].steady.get(name, size) for d, size in plain.items()}
+            if sizes != plain:
+                steady[name] = sorted(sizes.values(), reverse=True)
+    return steady
 
 
 def _figure_data(figures: Figures | Measurement) -> FigureData:
@@ -150,7 +169,8 @@ def _process_data(process: ProcessFigures) -> ProcessData:
 
 
 def _baseline_data(record: Record) -> BaselineData:
-    return {n: recorded_sizes(record, n)[0] for n in IN_BASELINES if n in record}  # type: ignore[return-value]
+    sizes = {name: recorded_sizes(record, name)[0] for name in FIGURES if name in record}
+    return dict.fromkeys(IN_BASELINES) | sizes  # type: ignore[return-value]
 
 
 def _estimate_data(section: Section) -> EstimateData | None:

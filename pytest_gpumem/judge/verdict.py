@@ -15,12 +15,13 @@ from pytest_gpumem.judge.attempt import Attempt, Baseline, Filing, Policy
 from pytest_gpumem.judge.examination import (
     Examination,
     Examined,
+    Examiner,
     entry_for,
     examine,
-    examine_section,
     findings_by_keywords,
 )
 from pytest_gpumem.judge.explain import environment_changes
+from pytest_gpumem.measure.blocks import Block
 
 _MISSING_SHOWN = 5
 
@@ -45,6 +46,11 @@ class Judgement:
     lasting_breaches: Sequence[Failure] = ()
     """What a rerun must not hide."""
 
+    @property
+    def borrowed(self) -> list[Block]:
+        """The shared state that it built, and that is charged to another's baseline."""
+        return [block for each in (self.sections or {}).values() for block in each.change.borrowed]
+
 
 def preview(attempt: Attempt, baseline: Baseline, policy: Policy) -> Preview:
     examination = examine(attempt, baseline, policy, torn_down=False)
@@ -62,16 +68,27 @@ def judge(
     findings = _findings(attempt, baseline, policy, examination)
     findings = combined([findings, *_what_did_not_run(attempt, examination)])
     failures = _failures(attempt, policy, findings, earlier.failures if earlier else ())
-    verdict = _verdict(attempt, failures, bool(_missing(attempt, examination)))
+    if policy.complete:  # not in the preview, since shared state can explain a low figure
+        failures += _incomplete(findings, examination)
+    lacks_baseline = bool(_missing(attempt, examination) or findings.unrecorded)
+    verdict = _verdict(attempt, failures, lacks_baseline)
+    may_be_recorded = policy.updating or lacks_baseline
+    unsteady = attempt.unsteady if may_be_recorded and _has_figures_to_record(attempt) else ()
     return Judgement(
         verdict,
         failures,
-        notes=[*findings.notes, *findings.unchecked],
+        notes=[
+            *findings.notes,
+            *findings.unchecked,
+            *findings.unrecorded,
+            *findings.incomplete,
+            *unsteady,
+        ],
         gated=findings.checked and verdict in ("passed", "failed"),
         recordable=attempt.completed
         and attempt.teardown_outcome == "passed"
         and attempt.test.measurement.residual is not None
-        and all(failure.check == "baseline" for failure in failures),
+        and all(failure.check in ("baseline", "complete") for failure in failures),
         filing=baseline.filing,
         sections=examination.sections,
         lasting_breaches=_lasting_breaches(attempt, baseline, policy, failures),
@@ -108,12 +125,13 @@ def _compared(
         return
     entry = examination.entry or {}
     changes = environment_changes(entry.get("environment", {}), policy.environment)
-    hints = (f"since the baseline was recorded, {changes}",) if changes else ()
+    hints: tuple[str, ...] = (f"since the baseline was recorded, {changes}",) if changes else ()
+    hints += tuple(attempt.unsteady)
     for examined in examination.sections.values():
         compared = examined.by_baseline
         failures = [replace(f, hints=f.hints + hints) if f.figure else f for f in compared.failures]
         # Its notes are shown beside its own section.
-        yield Findings(failures, compared.unchecked, checked=compared.checked)
+        yield replace(compared, failures=failures, notes=(), incomplete=())
     if changes:
         yield Findings(notes=[f"since its baseline, {changes}"])
     detail = ""
@@ -139,6 +157,7 @@ def _missing(attempt: Attempt, examination: Examination) -> list[SectionId]:
         for section in attempt.sections
         if section.wants_baseline
         and examination.sections[section.id].record is None
+        and not examination.sections[section.id].needs_no_record
         and not (section.out_of_memory or section.idle)
     ]
 
@@ -162,8 +181,9 @@ def _what_did_not_run(attempt: Attempt, examination: Examination) -> Iterator[Fi
         yield Findings([Failure("phase", WHOLE_TEST, message, subject=name)])
     ran = {section.id for section in attempt.sections if section.wants_baseline}
     for kind, name, _ in records(examination.entry or {}) if ran else ():
-        if name and (kind, name) not in ran:
-            yield Findings(notes=[f"{kind} {name!r} has a baseline and did not run"])
+        if (kind, name) not in ran:
+            what = f"{kind} {name!r} has a baseline and did not run"
+            yield Findings(incomplete=[what if name else "the whole test has an unused baseline"])
 
 
 def _failures(
@@ -172,12 +192,37 @@ def _failures(
     failures = [*findings.failures, *attempt.earlier_breaches]
     if policy.strict:
         failures += [_strict(why, "failed") for why in findings.unchecked]
+        failures += [_unrecorded(why) for why in findings.unrecorded]
         if attempt.why_not_measured and attempt.own_outcome == "passed":
             failures.append(_strict(f"not measured: {attempt.why_not_measured}", "not measured"))
     # Two leak checks in one section are equal failures, yet both are to be told.
     fresh = set(findings.failures)
     rest = dict.fromkeys([*failures[len(findings.failures) :], *shown])
     return [*findings.failures, *(failure for failure in rest if failure not in fresh)]
+
+
+def _incomplete(findings: Findings, examination: Examination) -> list[Failure]:
+    reasons = [(WHOLE_TEST, why) for why in findings.incomplete]
+    for section, examined in examination.sections.items():
+        reasons += [(section, why) for why in examined.by_baseline.incomplete]
+    return [
+        Failure(
+            "complete",
+            section,
+            f"{f'in {section}, ' if section.name else ''}{why}.\n--gpumem-complete fails that.",
+            subject=why,
+        )
+        for section, why in reasons
+    ]
+
+
+def _has_figures_to_record(attempt: Attempt) -> bool:
+    return any(each.wants_baseline and each.measurement.peak for each in attempt.sections)
+
+
+def _unrecorded(why: str) -> Failure:
+    message = f"{why}.\nRecord it with --gpumem-update-baselines and commit the change."
+    return Failure("baseline", WHOLE_TEST, message, subject=why, verdict="no baseline")
 
 
 def _strict(why: str, verdict: Verdict) -> Failure:
@@ -203,7 +248,7 @@ def _lasting_breaches(
     lasting = [failure for failure in failures if failure.check != OUT_OF_MEMORY]
     if attempt.own_outcome == "failed" and not attempt.why_not_measured:
         entry = entry_for(baseline, policy) or {}
-        examined = examine_section(attempt.test, entry, policy, FIGURES, attempt.gpus)
+        examined = Examiner(attempt, baseline, policy, entry, torn_down=True).examine(attempt.test)
         # Stopping early can cause any other failure, such as an imbalance.
         sizes = {f"max_{name}" for name in FIGURES} | {"baseline"}
         found = [*examined.by_keywords.failures, *examined.by_baseline.failures]

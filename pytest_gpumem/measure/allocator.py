@@ -1,4 +1,4 @@
-"""torch's caching allocator.: its counters, and cuBLAS's workspaces in it.
+"""torch's caching allocator.: its counters.
 
 Nothing here initialises CUDA or opens a context.
 """
@@ -6,22 +6,25 @@ Nothing here initialises CUDA or opens a context.
 from __future__ import annotations
 
 import functools
-import gc
+import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import cards
+from pytest_gpumem.measure import devices
 from pytest_gpumem.startup import patches
 
 Stats = dict[str, Any]
 
 DISABLED = "caching_allocator_enable(False) bypasses torch's counters"
 
+_backend = torch.cuda.get_allocator_backend  # bound now, since tests mock it
 _IS_ENABLED = "_cuda_cudaCachingAllocator_is_enabled"
 _ESSENTIAL_CALLS = ("_cuda_memoryStats", "_cuda_resetPeakMemoryStats")
 
@@ -34,10 +37,14 @@ class Reading(NamedTuple):
     reserved: int = 0
     reserved_peak: int = 0
     frees_pending: bool = False
-    events: int = 0
-    """How many allocations, failed_allocations and frees there have been."""
+    allocations: int = 0
+    """How many there have been, as for the next two."""
+    frees: int = 0
     failed_allocations: int = 0
-    """How many allocations have run out of memory."""
+
+    @property
+    def events(self) -> int:
+        return self.allocations + self.frees + self.failed_allocations
 
     def covering(self, earlier: Reading | None) -> Reading:
         """With peaks that run from where `earlier`'s do."""
@@ -66,11 +73,11 @@ def blind_spot() -> str | None:
     for name in _ESSENTIAL_CALLS:
         if not hasattr(torch._C, name):
             return f"torch {torch.__version__} has no torch._C.{name}"
-    if (backend := torch.cuda.get_allocator_backend()) != "native":
+    if (backend := _backend()) != "native":
         return f"torch's {backend} allocator does not count requested bytes; use backend:native"
     # torch reads the variable once, when first asked. So we do not ask before the program has,
     # and a test that sets it later does so only for its children.
-    is_enabled = cards.is_initialized() and getattr(torch._C, _IS_ENABLED, None)
+    is_enabled = devices.has_started() and getattr(torch._C, _IS_ENABLED, None)
     if is_enabled and is_enabled():
         return None
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
@@ -105,7 +112,9 @@ class Allocator:
         self._hidden_from_program: dict[int, Stats] = {}
         self._hidden_from_us: dict[int, Reading] = {}  # the counts that the program has reset
         self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.before_counts_reset: Callable[[], None] = lambda: None
+        self.emptied: dict[int, Reading] = {}
+        """The counters just after the program last emptied the cache."""
         # Patched in torch._C, since the public names may already have been imported elsewhere.
         for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
             patches.PEAK_COUNTERS.wrap(torch._C, name, self._program_reads)
@@ -116,7 +125,8 @@ class Allocator:
         patches.PEAK_COUNTERS.wrap(
             torch._C, "_cuda_cudaCachingAllocator_enable", self._program_enables
         )
-        self._watch_graphs()
+        for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
+            patches.PEAK_COUNTERS.wrap(torch._C, name, self._program_empties)
 
     def new_reader(self) -> Reader:
         with self._lock:
@@ -140,6 +150,21 @@ class Allocator:
                 self._tell_readers(device, now)
             return now.covering(reader.missed.pop(device, None))
 
+    def counts(self, device: int) -> tuple[int, int]:
+        """How many allocations and frees there have been."""
+        reading = self._reading(device, self._stats(device))
+        return reading.allocations, reading.frees
+
+    def frees_without_python(self, device: int) -> Iterator[int]:
+        """torch's own count of frees at each `next`, read with no line of Python."""
+        found: Iterator[Any] = map(inspect.unwrap(self._stats), repeat(device))
+        for key in ("allocation", "all", "freed"):
+            found = map(itemgetter(key), found)
+        return found
+
+    def frees_hidden_by_resets(self, device: int) -> int:
+        return self._hidden_from_us.get(device, UNUSED).frees
+
     def _reading(self, device: int, stats: Stats) -> Reading:
         requested, reserved = stats["requested_bytes"]["all"], stats["reserved_bytes"]["all"]
         active, allocated = stats["active_bytes"]["all"], stats["allocated_bytes"]["all"]
@@ -151,24 +176,14 @@ class Allocator:
             reserved["current"],
             reserved["peak"],
             frees_pending=active["current"] > allocated["current"],
-            events=hidden.events + count["allocated"] + count["freed"] + failed_allocations,
+            allocations=hidden.allocations + count["allocated"],
+            frees=hidden.frees + count["freed"],
             failed_allocations=hidden.failed_allocations + failed_allocations,
         )
 
     def _tell_readers(self, device: int, reading: Reading) -> None:
         for reader in self._readers:
             reader.missed[device] = reading.covering(reader.missed.get(device))
-
-    @property
-    def graph_alive(self) -> bool:
-        return bool(self._graphs)
-
-    def free_workspaces(self) -> bool:
-        """Free cuBLAS's workspaces; False if this torch offers no way to."""
-        clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
-        if clear:
-            clear()
-        return clear is not None
 
     def _program_reads(self, read: Callable[[int], Stats], device: int) -> Stats:
         with self._lock:
@@ -177,14 +192,15 @@ class Allocator:
     def _program_resets(self, reset: Callable[[int], None], device: int) -> None:
         with self._lock:
             # Otherwise there is no peak to lose, and torch says best what is wrong.
-            if cards.is_initialized() and not blind_spot():
+            if devices.has_started() and not blind_spot():
                 self._tell_readers(device, self._reading(device, self._stats(device)))
             reset(device)
             self._hidden_from_program.pop(device, None)
 
     def _program_resets_counts(self, reset: Callable[[int], None], device: int) -> None:
         with self._lock:
-            if cards.is_initialized() and not blind_spot():
+            if devices.has_started() and not blind_spot():
+                self.before_counts_reset()
                 self._hidden_from_us[device] = self._reading(device, self._stats(device))
             reset(device)
 
@@ -193,24 +209,10 @@ class Allocator:
         for reader in self._readers:
             reader.bypassed |= not value
 
-    def _watch_graphs(self) -> None:
-        def capture_begin(
-            begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any
-        ) -> None:
-            self._graphs.add(graph)
-            begin(graph, *args, **kwargs)
-
-        def reset(reset: Callable[..., None], graph: Any) -> None:
-            reset(graph)
-            self._graphs.discard(graph)
-
-        patches.GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
-        patches.GRAPHS.wrap(torch.cuda.CUDAGraph, "reset", reset)
-        if cards.is_initialized():
-            kinds = [torch.cuda.CUDAGraph]
-            for kind in kinds:  # it grows meanwhile
-                kinds += kind.__subclasses__()
-            self._graphs.update(o for o in gc.get_referrers(*kinds) if type(o) in kinds)
+    def _program_empties(self, empty: Callable[[], None]) -> None:
+        empty()
+        if not blind_spot():
+            self.emptied = {d: self._reading(d, self._stats(d)) for d in devices.in_use()}
 
 
 def _raise_peaks(stats: Stats, earlier: Stats | None) -> Stats:

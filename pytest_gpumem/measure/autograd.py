@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import allocator, devices
+from pytest_gpumem.measure import clock, devices
 from pytest_gpumem.startup import patches
 
 _RUN_BACKWARD = "_engine_run_backward"
+# Bound now, since tests mock them.
+_empty = torch.empty
+_engine: Any = torch.autograd.Variable._execution_engine
 
 Frame = dict[str, Any]  # filename, line and name, as torch gives them
 
@@ -45,27 +47,28 @@ class AutogradThreads:
 
     def wait(self) -> None:
         """Return once they have let go of their gradients, which they do after a pass returns."""
-        if not self._used or self._running or allocator.instance().graph_alive:
+        if not self._used or self._running:
             return
         # A thread takes its next task only when done with the last, and an empty one costs no
         # memory. After a sticky CUDA error it fails, yet the counters can still be read.
-        with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError):
+        with _unobserved(), contextlib.suppress(RuntimeError):
             for device in devices.in_use():
-                with torch.cuda.device(device):
-                    nothing = torch.empty(0, device=device, requires_grad=True)
-                    nothing.backward(torch.empty_like(nothing))
+                with devices.current(device):
+                    nothing = _empty(0, device=device, requires_grad=True)
+                    gradient = _empty(0, device=device)
+                    _engine.run_backward((nothing,), (gradient,), False, False, (), True, True)
         self._used = self._unseen
 
     def _on_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._used = True
         self._running.append(None)
-        frames, start = _stack() if self.passes is not None else [], _microseconds()
+        frames, start = _stack() if self.passes is not None else [], clock.wall_microseconds()
         try:
             return run(*args, **kwargs)
         finally:
             self._running.pop()
             if frames and self.passes is not None:
-                self.passes.append(BackwardPass(start, _microseconds(), frames))
+                self.passes.append(BackwardPass(start, clock.wall_microseconds(), frames))
 
 
 def _stack() -> list[Frame]:
@@ -75,5 +78,16 @@ def _stack() -> list[Frame]:
     ]
 
 
-def _microseconds() -> int:
-    return time.time_ns() // 1000
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """With gradients on, and hidden from the program's modes and profiler."""
+    calls: Any = torch._C
+    with calls.DisableTorchFunction(), calls._DisableTorchDispatch(), calls._InferenceMode(False):
+        profiling = calls._autograd._profiler_enabled()
+        if profiling:
+            calls._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            if profiling:
+                calls._autograd._enable_record_function(True)

@@ -6,14 +6,30 @@ Nothing here initialises CUDA or opens a context.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from pytest_gpumem.measure import cuda_start
-
 _calls: Any = torch._C
+_cuda: Any = torch.cuda
+_current_stream = torch.cuda.current_stream
+_in_process_group = getattr(torch.distributed, "is_initialized", bool)
+
+captures: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The graphs that any thread is capturing. Waiting for the card would end them all."""
+broken: list[str] = []
+"""Holds CUDA's error, once one has proved sticky."""
+
+
+def has_started() -> bool:
+    return _cuda._initialized is True and not _cuda._is_in_bad_fork()
+
+
+def driver_count() -> int:
+    """How many cards CUDA itself sees. After this a fork cannot use CUDA."""
+    return int(_calls._cuda_getDeviceCount())
 
 
 def has_context(device: int) -> bool | None:
@@ -23,7 +39,7 @@ def has_context(device: int) -> bool | None:
 
 
 def count() -> int:
-    return int(_calls._cuda_getDeviceCount()) if cuda_start.has_started() else 0
+    return driver_count() if has_started() else 0
 
 
 def in_use() -> list[int]:
@@ -55,12 +71,30 @@ def current(device: int) -> Iterator[None]:
         _calls._cuda_maybeExchangeDevice(previous)
 
 
-def synchronize(device: int) -> str | None:
-    """Wait for the card, unless a graph is being captured. Return CUDA's error, if any."""
+def sticky_error() -> str | None:
+    """The error that has broken CUDA for the rest of this process's life, if any."""
+    for device in [] if broken else with_context():
+        # Errors surface late, so wait for the card. One that is not sticky is raised only once.
+        if _synchronize(device) and (error := _synchronize(device)):
+            broken.append(error)
+            break
+    return broken[0] if broken else None
+
+
+def empty_cache(device: int) -> None:
+    """Return cached memory and finish the frees that wait on a stream."""
+    with current(device):
+        if not _is_capturing():
+            _wait()
+            # Past our own wrapper, which notes when the program empties it.
+            getattr(_calls._cuda_emptyCache, "__wrapped__", _calls._cuda_emptyCache)()
+
+
+def _synchronize(device: int) -> str | None:
     try:
         with current(device):
-            if not _calls._cuda_isCurrentStreamCapturing():
-                _calls._cuda_synchronize()
+            if not _is_capturing():
+                _wait()
     except AttributeError:  # each test then meets a sticky error for itself
         return None
     except RuntimeError as error:
@@ -68,9 +102,13 @@ def synchronize(device: int) -> str | None:
     return None
 
 
-def empty_cache(device: int) -> None:
-    """Return cached memory and finish the frees that wait on a stream."""
-    with current(device):
-        if not _calls._cuda_isCurrentStreamCapturing():
-            _calls._cuda_synchronize()
-            _calls._cuda_emptyCache()
+def _is_capturing() -> bool:
+    return bool(captures or _calls._cuda_isCurrentStreamCapturing())
+
+
+def _wait() -> None:
+    """A receive that waits for another rank would hold up a wait for the whole card for ever."""
+    if _in_process_group():
+        _current_stream().synchronize()
+    else:
+        _calls._cuda_synchronize()

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import autograd, cards, cuda_start
+from pytest_gpumem.measure import autograd, cuda_start, devices
 from pytest_gpumem.measure.autograd import BackwardPass
 from pytest_gpumem.startup import patches
 
-MAX_EVENTS = 100_000
+MAX_EVENTS = 400_000
+"""The most allocations and frees between two boundaries. It bounds the plugin's memory."""
 
 _NOT_OFFERED = f"torch {torch.__version__} offers no allocator history"
 _THEIRS = "the program was recording the allocator's history itself"
+_ONLY_FOR_TRACES = ["free_completed", "segment_alloc", "segment_free", "snapshot"]
+_ENTRIES_PER_EVENT = 3  # at most, with those
+
+# Bound now, since tests mock them.
+_record: Any = getattr(torch.cuda.memory, "_record_memory_history_impl", None)
+_OPTIONS = set(inspect.signature(_record).parameters) if _record else set()
+_snapshot = torch.cuda.memory._snapshot
 
 Event = dict[str, Any]
 
@@ -30,6 +39,7 @@ class Log(NamedTuple):
 
 @functools.cache
 def instance() -> History:
+    """The one for this process, until its patches are undone."""
     patches.HISTORY.on_undo(instance.cache_clear)
     return History()
 
@@ -41,33 +51,43 @@ class History:
         self._recording = False
         self._queued = False
         self._switching = False
-        self._theirs = cards.is_initialized() and _is_enabled()
+        self._theirs = devices.has_started() and is_enabled()
         self._gap: str | None = None
         self._autograd = autograd.instance()
         for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
             patches.HISTORY.wrap(torch._C, name, self._on_switch)
+        patches.HISTORY.on_undo(lambda: self.restart(wanted=False, with_frames=False))
 
     def restart(self, wanted: bool, with_frames: bool) -> None:
         """Forget all events, and from now on record them only if `wanted`."""
         self._wanted, self._with_frames = wanted, with_frames
         self._gap, self._autograd.passes = None, [] if wanted and with_frames else None
-        if cards.is_initialized():
+        if devices.has_started():
             self._apply()
         elif wanted and not self._queued:
             self._queued = True
             cuda_start.when_started(self._apply, until=patches.WAITING)
 
-    def drain(self) -> Log:
-        gap = self._gap
-        try:
-            traces = snapshot()["device_traces"] if self._recording else []
-        except (AttributeError, KeyError):
-            traces, gap = [], _NOT_OFFERED
-        if any(len(events) >= MAX_EVENTS for events in traces):
+    def drain(self, events: int) -> Log:
+        """`events` is the most allocations and frees that one device has had since then."""
+        gap, traces = self._gap, []
+        if events > MAX_EVENTS:
             gap = f"the allocator's history overflowed its {MAX_EVENTS:,} events"
+        elif not (gap or self._recording):
+            gap = "the allocator's history was off"
+        # A trace can use part of a history. The figures cannot, and reading it is slow.
+        if self._recording and (self._with_frames or not gap):
+            try:
+                traces = snapshot()["device_traces"]
+            except (AttributeError, KeyError):
+                gap = _NOT_OFFERED
         log = Log(dict(enumerate(traces)), self._autograd.passes or [], gap)
         self.restart(self._wanted, self._with_frames)
         return log
+
+    @property
+    def is_theirs(self) -> bool:
+        return self._theirs
 
     def _apply(self) -> None:
         if self._theirs:
@@ -76,15 +96,18 @@ class History:
             self._switch(self._wanted)
 
     def _switch(self, on: bool) -> None:
+        lean = "skip_actions" in _OPTIONS and not self._with_frames
+        options = {
+            "context": "alloc" if on and self._with_frames else None,
+            "stacks": "python",
+            "max_entries": MAX_EVENTS * (1 if lean else _ENTRIES_PER_EVENT) + 1000,
+            **({"skip_actions": _ONLY_FOR_TRACES} if lean and on else {}),
+        }
         self._switching = True
         try:
-            torch.cuda.memory._record_memory_history(
-                enabled="all" if on else None,
-                context="alloc" if on and self._with_frames else None,
-                stacks="python",
-                max_entries=MAX_EVENTS,
-                clear_history=True,
-            )
+            _record(enabled=None, **options)  # switching off is what empties it, in every release
+            if on:
+                _record(enabled="all", **options)
             self._recording = on
         except (AttributeError, TypeError):
             self._recording = False
@@ -105,29 +128,32 @@ class History:
 
 
 def snapshot() -> dict[str, Any]:
-    taken: dict[str, Any] = torch.cuda.memory._snapshot()
+    taken: dict[str, Any] = _snapshot()
     return taken
 
 
+def live_blocks() -> dict[tuple[int, int], int] | None:
+    """Each block's size, by device and address.
+
+    It reads the history too, so ask only while that is empty: with C++ stacks it takes minutes.
+    """
+    try:
+        return {
+            (segment["device"], block["address"]): block["requested_size"]
+            for segment in snapshot()["segments"]
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        }
+    except (AttributeError, KeyError):
+        return None
+
+
 def level_change(event: Event) -> int:
-    """How `event` moves the requested bytes."""
+    """How `event` moves the level. A free counts when asked for, however far behind the GPU is."""
     action = event["action"]
     size: int = event["size"]
-    return size if action == "alloc" else -size if action == "free_completed" else 0
+    return size if action == "alloc" else -size if action == "free_requested" else 0
 
 
-def flag_workspaces(events: list[Event], freed: int) -> None:
-    """Flag the events of the cuBLAS workspaces, whose `freed` bytes were the last to be freed."""
-    addresses = set()
-    for event in reversed(events):
-        if freed > 0 and event["action"] == "free_completed":
-            freed -= event["size"]
-            addresses.add(event["addr"])
-            event["workspace"] = True
-        elif event["action"] == "alloc" and event["addr"] in addresses:
-            addresses.remove(event["addr"])
-            event["workspace"] = True
-
-
-def _is_enabled() -> bool:
+def is_enabled() -> bool:
     return bool(getattr(torch._C, "_cuda_isHistoryEnabled", bool)())

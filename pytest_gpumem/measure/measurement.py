@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.results import TraceData
+from pytest_gpumem.measure.blocks import Block, Key, OwnBlocks
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Needs:
     peak_without_workspaces: bool = False
     non_torch: bool = False
     trace: bool = False
+    whole_test: bool = False
+    """It ends with a full collection, if its level has moved."""
+    residual_limit: int | None = None
+    """A residual above this is about to be read or breached, so it gets a full collection."""
 
     @classmethod
     def of_all(cls, several: Iterable[Needs]) -> Needs:
@@ -68,6 +73,12 @@ class Measurement:
     """Its block has not ended yet."""
     started: float = field(default=0.0, repr=False)
     ended: float = field(default=0.0, repr=False)
+    own_blocks: dict[int, list[OwnBlocks]] = field(default_factory=dict, repr=False, compare=False)
+    """Per device, those of each process that allocated or freed there."""
+    held_before: Mapping[Key, int] = field(default_factory=dict, repr=False, compare=False)
+    """For a test or a fixture: the blocks that earlier ones had left, as it began."""
+    rise_while_building: int = field(default=0, repr=False)
+    """For an import or an unmarked test, whose `peak` is not measured: a bound on it."""
 
     if TYPE_CHECKING:  # each figure is a property, added below
 
@@ -77,6 +88,13 @@ class Measurement:
     def refusals(self) -> int:
         """The first release's name for `failed_allocations`."""
         return self.failed_allocations
+
+    def blocks_left(self) -> list[Block]:
+        """Its own blocks that it had not freed by its end."""
+        return [b for owns in self.own_blocks.values() for own in owns for b in own.live]
+
+    def older_blocks_freed(self) -> list[Block]:
+        return [b for owns in self.own_blocks.values() for own in owns for b in own.older_freed]
 
     def required(self) -> Measurement:
         """Itself, for a caller that cannot go on without figures."""

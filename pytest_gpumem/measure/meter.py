@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 import math
-import os
 import threading
-import time
-import weakref
+from collections.abc import Callable
 from pathlib import Path
 
-from pytest_gpumem.measure import cards
+from pytest_gpumem.data.sizes import MiB, format_size
+from pytest_gpumem.measure import allocator, cards, clock, collector, devices, interludes
+from pytest_gpumem.measure.blocks import Block, Inventory
 from pytest_gpumem.measure.children.totals import Contribution
 from pytest_gpumem.measure.children.tracker import ChildTracker
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.nvml import Card
-from pytest_gpumem.measure.probe import Probe
-from pytest_gpumem.measure.section import OpenSection
-from pytest_gpumem.measure.settling import Levels, collections
+from pytest_gpumem.measure.probe import Cut, Probe
+from pytest_gpumem.measure.section import OpenSection, Seen
+from pytest_gpumem.measure.settling import Levels
 
-_meters: weakref.WeakSet[Meter] = weakref.WeakSet()
+OLD_GARBAGE = "garbage older than the test was freed, which lowers residual"
+
+_WORTH_EMPTYING_FOR = 32 * MiB
 
 
 class Meter:
@@ -32,61 +33,73 @@ class Meter:
         trace_root: Path | None = None,
     ) -> None:
         """`context_bytes` is a context's cost, if known; `trace_root` turns tracing on."""
+        self.inventory = Inventory()
         self._probe = Probe(context_bytes)
+        self._collector = collector.instance()
         self._tracker = tracker
         self._context_bytes = context_bytes
         self._trace_root = trace_root
         self._lock = threading.RLock()
         self._active: list[OpenSection] = []
+        self._outermost: OpenSection | None = None
         self._cards_at_start: list[Card] = []
-        self._last_time = time.perf_counter()
-        self._gc_thresholds: tuple[int, ...] | None = None
+        self._last_time = clock.now()
+        self._suspects_old_garbage = False
+        self._counted: object = {}  # the probe's activity when the inventory last caught up
+        self._unclaimed: list[Block] = []
         tracker.attach(context_bytes)
-        _meters.add(self)
 
     def open(self, name: str, needs: Needs, *, exclusive: bool = False) -> OpenSection:
         """Start a section. An exclusive one pauses all others, which are not charged for it."""
         with self._lock:
-            if not self._active:
-                self._start_afresh()
-            self._cut(self._probe.clean, empty_cache=needs.empty_cache)
-            section = OpenSection(Measurement(name, started=self._last_time), needs)
-            if self._trace_root:
-                section.start_tracing(self._trace_root)
-            if exclusive:
-                section.paused, self._active = self._active, []
-            self._active.append(section)
-            self._prepare()
+            first = not self._active
+            with collector.paused():
+                if first:
+                    self._start_afresh()
+                thorough = first or self._suspects_old_garbage
+                self._cut(self._probe.clean, lambda _: thorough, empty_cache=needs.empty_cache)
+                self._suspects_old_garbage = False
+                measurement = Measurement(name, started=self._last_time)
+                if first or exclusive:
+                    measurement.held_before = dict(self.inventory.held)
+                self._collector.before_section()
+                section = OpenSection(measurement, needs, epoch=self._collector.epoch)
+                if self._trace_root:
+                    section.start_tracing(self._trace_root)
+                if exclusive:
+                    section.paused, self._active = self._active, []
+                self._active.append(section)
+                self._prepare()
+            if first:
+                self._begin(section)
             return section
 
     def peek(self, section: OpenSection) -> Measurement:
         """The figures so far. No garbage is collected, so `residual` means nothing yet."""
-        with self._lock:
+        with self._lock, collector.paused():
             self._cut(collect=False)
             return section.fill_in(self._last_time)
 
-    def levels(self, section: OpenSection) -> dict[tuple[str, int], int]:
-        """Settle, and return what `section` holds, by figure and device."""
-        with self._lock:
-            self._cut(self._probe.clean)
-            tallies = section.tallies.items()
-            return {("residual", device): tally.level for device, tally in tallies} | {
-                ("non_torch", device): tally.non_torch_level
-                for device, tally in tallies
-                if tally.non_torch is not None
-            }
+    def settle(self) -> None:
+        """Bring the open sections' tallies up to date, with no garbage in them."""
+        with self._lock, collector.paused():
+            self._cut(self._probe.clean, lambda _: False)
 
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]
 
     def close(self, section: OpenSection) -> Measurement:
-        with self._lock:
-            unmoved = {d: level - section.own_level(d) for d, level in self._probe.levels().items()}
+        with self._lock, collector.paused():
+            levels = self._probe.levels().items()
+            start = {d: level - section.level_in_this_process(d) for d, level in levels}
             try:
                 self._cut(
-                    None if self._probe.clean is None else {d: n for d, n in unmoved.items() if n},
+                    None if self._probe.clean is None else {d: n for d, n in start.items() if n},
+                    lambda left: self._needs_full_collection(section, start, left),
                     empty_cache=any(other.needs.empty_cache for other in section.paused),
                 )
+                if section is self._outermost:
+                    self._note_what_lingers(section)
             finally:
                 self.abandon(section)
             return section.fill_in(self._last_time)
@@ -100,6 +113,31 @@ class Meter:
             self._active += section.paused
             section.paused = []
             self._prepare()
+            if self._outermost and not self._active:
+                self._outermost = None
+                self._collector.end()
+
+    def take_unclaimed(self, is_worth_collecting_for: Callable[[list[Block]], bool]) -> list[Block]:
+        """The live blocks that were allocated outside every section, since the last call."""
+        with self._lock, collector.paused():
+            for collection in (self._collector.collect_recent, self._collector.collect_all):
+                self._catch_up()
+                if not (self._unclaimed and is_worth_collecting_for(self._unclaimed)):
+                    break
+                collection()
+            self._catch_up()
+            blocks, self._unclaimed = self._unclaimed, []
+            return blocks
+
+    def has_unseen_activity(self) -> bool:
+        """Whether anything was allocated or freed outside every section."""
+        return bool(self._unclaimed) or self._probe.activity() != self._counted
+
+    def rise_outside_sections(self) -> int:
+        """The highest rise on any device since the last boundary or call. Nothing is settled."""
+        with self._lock, collector.paused():
+            steps = self._probe.cut(collect=False, settle=False).steps
+            return max((step.rise for step in steps.values()), default=0)
 
     def expect_failed_allocations(self, count: int) -> None:
         """Tell the active sections that running out of memory so often was only a result."""
@@ -107,9 +145,10 @@ class Meter:
             for section in self._active:
                 section.expected_failures += count
 
-    def suspect_garbage(self) -> None:
+    def suspect_garbage(self, *, old: bool = False) -> None:
         """Collect at the next boundary: a cycle may have been dropped, which moves no level."""
         self._probe.clean = None
+        self._suspects_old_garbage |= old
 
     def _start_afresh(self) -> None:
         self._cards_at_start = cards.visible()
@@ -118,57 +157,97 @@ class Meter:
             self._tracker.start()
             self._tracker.attach(self._context_bytes)
 
+    def _begin(self, section: OpenSection) -> None:
+        self._outermost, allocator.instance().emptied = section, {}
+        at_start = self._probe.clean
+        self._collector.after_full_collection = interludes.instance().note_full_collection
+        self._collector.begin(holds_memory=lambda: self._probe.levels_now() != at_start)
+
+    def _needs_full_collection(self, section: OpenSection, start: Levels, left: Levels) -> bool:
+        """Garbage among the older objects matters only where a residual is about to count."""
+        suspected, self._suspects_old_garbage = self._suspects_old_garbage, False
+        rise = max(level - start.get(device, 0) for device, level in left.items())
+        limit = section.needs.residual_limit
+        if section.epoch != self._collector.epoch:
+            limit = 0
+        return suspected or section.needs.whole_test or (limit is not None and rise > limit)
+
+    def _note_what_lingers(self, section: OpenSection) -> None:
+        if section.swept_older_garbage:
+            section.notes[OLD_GARBAGE] = None
+        for device, then in allocator.instance().emptied.items():
+            now = self._probe.reading(device)
+            freed_since = min(then.requested - now.requested, now.reserved - now.requested)
+            if now.allocations == then.allocations and freed_since >= _WORTH_EMPTYING_FOR:
+                note = (
+                    f"{format_size(freed_since)} on cuda:{device} was freed after the last "
+                    "empty_cache(), and is still reserved; drop it and call gc.collect() first"
+                )
+                section.notes[note] = None
+
     def _cards(self) -> list[Card]:
         """A test may set CUDA_VISIBLE_DEVICES for a child's sake, and that renumbers nothing."""
-        if self._active and not cards.is_initialized():
+        if self._active and not devices.has_started():
             return self._cards_at_start
         return cards.visible()
 
     def _prepare(self) -> None:
         """Switch on what the active sections need, and off what they do not."""
-        # Automatic collections fire at counts that earlier tests have moved. A threshold of zero
-        # stops them, and unlike gc.disable() outlasts a library's gc.enable().
-        if self._active and self._gc_thresholds is None:
-            self._gc_thresholds = gc.get_threshold()
-            self._probe.young_since = collections()
-            gc.set_threshold(0)
-        elif not self._active:
-            self._resume_collections()
         needs = Needs.of_all(section.needs for section in self._active)
-        self._probe.prepare(needs)
+        self._probe.prepare(needs, measuring=bool(self._active))
         self._tracker.prepare(needs, measuring=bool(self._active))
 
-    def _resume_collections(self) -> None:
-        if self._gc_thresholds is not None:
-            gc.set_threshold(*self._gc_thresholds)
-            self._gc_thresholds = self._probe.young_since = None
-
     def _cut(
-        self, clean: Levels | None = None, *, collect: bool = True, empty_cache: bool = False
+        self,
+        clean: Levels | None = None,
+        thorough: Callable[[Levels], bool] = lambda _: False,
+        *,
+        collect: bool = True,
+        empty_cache: bool = False,
     ) -> None:
         """Charge the active sections for the time since the last cut, and settle."""
-        cut = self._probe.cut(clean, collect=collect, empty_cache=empty_cache)
+        cut = self._probe.cut(clean, collect=collect, thorough=thorough, empty_cache=empty_cache)
         contributions = self._tracker.cut(self._devices_by_uuid, collect, empty_cache)
-        began, self._last_time = self._last_time, time.perf_counter()
+        seen = self._follow_blocks(cut, contributions)
+        began, self._last_time = self._last_time, clock.now()
         for section in self._active:
-            section.add(cut, contributions, began, self._last_time)
-        if gone := [
-            Contribution(s.process, ended=s.ended) for s in contributions if s.ended != math.inf
-        ]:
+            section.add(cut, contributions, seen, began, self._last_time)
+        ended = [each for each in contributions if each.ended != math.inf]
+        if gone := [Contribution(each.process, ended=each.ended) for each in ended]:
             waiting = [paused for section in self._active for paused in section.paused]
             for section in waiting:
                 section.release(gone)
                 waiting += section.paused
 
+    def _follow_blocks(self, cut: Cut, contributions: list[Contribution]) -> Seen:
+        by_process = [(None, cut.moves), *((each.process, each.moves) for each in contributions)]
+        seen: Seen = {
+            (process, device): (moves, self.inventory.follow(process, device, moves))
+            for process, by_device in by_process
+            for device, moves in by_device.items()
+            if moves
+        }
+        for each in contributions:
+            if each.ended != math.inf or "own_peak" in each.unknown:
+                self.inventory.forget(each.process)
+        if cut.log and cut.log.gap and self._active:
+            # With no history, which blocks are new can still be told, though not their order.
+            live = self._probe.live_blocks()
+            for block in [] if live is None else self.inventory.match(live):
+                for section in self._active:
+                    section.adopt(block)
+        elif cut.log and cut.log.gap:
+            self._catch_up()
+        if cut.log:
+            self._counted = self._probe.activity_at_last_cut()
+        return seen
+
+    def _catch_up(self) -> None:
+        if (activity := self._probe.activity()) != self._counted:
+            self._counted = activity
+            if (live := self._probe.live_blocks()) is not None:
+                self._unclaimed += self.inventory.match(live)
+        self._unclaimed = [block for block in self._unclaimed if block.alive]
+
     def _devices_by_uuid(self) -> dict[str, int]:
         return {card.uuid: device for device, card in enumerate(self._cards())}
-
-
-def _after_fork() -> None:
-    """A fork must not run on with its garbage collector switched off."""
-    for meter in sorted(_meters, key=lambda meter: (meter._gc_thresholds or (0,))[0]):
-        meter._resume_collections()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,6 @@ import os
 import sys
 from types import FrameType
 
-import torch
-
 from pytest_gpumem.measure import cards, cuda_start, devices, nvml
 from pytest_gpumem.measure.nvml import Card
 from pytest_gpumem.startup import patches
@@ -34,7 +32,7 @@ class NonTorchGauge:
         """How far the level on `device` has moved since the last call."""
         if not nvml.available():
             return None
-        initialized = cards.is_initialized()
+        initialized = devices.has_started()
         if initialized and devices.has_context(device) is False:
             return 0
         used = _used(card)
@@ -73,14 +71,14 @@ class NonTorchGauge:
     def _on_event(self, frame: FrameType, event: str, callee: object) -> None:
         if not self._watching:
             self.stop_watching()
-        if not cards.is_initialized():
+        if not devices.has_started():
             return
         for device, card in enumerate(cards.visible()):
             if devices.has_context(device):
                 self.stop_watching()
                 # Only a first tensor, or a call such as set_device, proves that torch opened it;
                 # a direct cudaMalloc would have its bytes taken for the context's.
-                reserved, used = torch.cuda.memory_reserved(device), _used(card)
+                reserved, used = devices.reserved_on(device), _used(card)
                 if used and (reserved or _torch_returns(frame, event, callee)):
                     self._seen_contexts[card.name] = used - reserved
 

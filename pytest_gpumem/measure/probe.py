@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from pytest_gpumem.measure import allocator, autograd, cards, devices, first_imports, history
-from pytest_gpumem.measure.allocator import UNUSED
+from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.measure import (
+    allocator,
+    autograd,
+    cards,
+    collector,
+    devices,
+    first_imports,
+    history,
+    holders,
+    interludes,
+    workspaces,
+)
+from pytest_gpumem.measure.allocator import UNUSED, Reading
+from pytest_gpumem.measure.blocks import Move
+from pytest_gpumem.measure.interludes import Interludes
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.non_torch import NonTorchGauge
-from pytest_gpumem.measure.settling import Levels, Readings, Settling, levels_of
+from pytest_gpumem.measure.replay import Boundary, replay
+from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
 from pytest_gpumem.measure.steps import Step
 from pytest_gpumem.measure.trace import outline
+
+GRAPH_ALIVE = "a CUDA graph is alive, so cuBLAS workspaces were not freed, and peak may lack one"
+
+_REPLAYED = ("alloc", "free_requested")
+_NOTHING_FREED = Freed()
 
 
 @dataclass
@@ -21,7 +41,8 @@ class Cut:
     """What happened since the last cut."""
 
     steps: dict[int, Step] = field(default_factory=dict)
-    logs: list[history.Log] = field(default_factory=list)
+    moves: dict[int, list[Move]] = field(default_factory=dict)
+    log: history.Log | None = None
     notes: list[str] = field(default_factory=list)
     workspace_notes: list[str] = field(default_factory=list)
     """Of interest only to a section that leaves the workspaces out."""
@@ -39,24 +60,29 @@ class Probe:
         self._reader = self._allocator.new_reader()
         self._history = history.instance()
         self._autograd = autograd.instance()
+        self._workspaces = workspaces.instance()
+        self._interludes = interludes.instance()
+        self._collector = collector.instance()
         self._guest = guest
-        self._logging = self._tracing = False
+        self._recording = self._tracing = False
         self._last: Readings = {}
         self._at_rest = True
         self._bare = True  # no workspace or pending free was left at the last cut
+        self._kept_workspaces: dict[int, set[int]] = {}  # the addresses on each device
         self.non_torch = NonTorchGauge(context_bytes)
         self.clean: Levels | None = None
         """The last level known to hold no garbage."""
-        self.young_since: int | None = None
-        """While `collections()` is this, all that was made since is in the youngest generation."""
 
-    def prepare(self, needs: Needs) -> None:
+    def prepare(self, needs: Needs, measuring: bool) -> None:
         """Switch on what is needed, and off what is not."""
         if not self._guest:
             Probe._host_pid = os.getpid()
-        self._logging, self._tracing = needs.trace or needs.peak_without_workspaces, needs.trace
-        if self._owns_history:
-            self._history.restart(self._logging, with_frames=needs.trace)
+            self._interludes.watch_collections(measuring)
+        wanted = measuring and self._owns_history, measuring and needs.trace
+        if wanted != (self._recording, self._tracing):
+            self._recording, self._tracing = wanted
+            if self._owns_history:
+                self._history.restart(*wanted)
         if needs.non_torch:
             self.non_torch.watch_for_first_context()
         else:
@@ -67,46 +93,44 @@ class Probe:
         clean: Levels | None = None,
         *,
         collect: bool = True,
+        thorough: Callable[[Levels], bool] = lambda _: True,
         empty_cache: bool = False,
         settle: bool = True,
     ) -> Cut:
-        """Garbage is collected unless the level is `clean`. Without `settle`, nothing is freed."""
+        """Without `settle`, nothing is freed.
+
+        No garbage is looked for at the level `clean`. Objects older than the test are searched for
+        it only if `thorough` says so of the level that is left.
+        """
         cut = Cut()
         if self._reader.bypassed:
             cut.unknown["peak"], self._reader.bypassed = allocator.DISABLED, False
         if reason := allocator.blind_spot():
             cut.unknown["peak"] = reason
             return cut
+        # Freeing or waiting would end another thread's capture, or abort after a sticky error.
+        settle = settle and not (devices.captures or devices.broken)
         if settle:
             allocator.free_what_was_lent()
         if settle and not self._guest:
             self._autograd.wait()
-        start, now = self._last, self._take()
-        levels = levels_of(now)
-        workspaces: Levels = {}
-        collected: Levels = {}
-        if self._logging or empty_cache or (levels and not self._is_settled(now, clean, collect)):
-            settling = Settling(now, self._take, cut.notes, cut.unknown)
-            if settle:
-                settling.drain_streams()
-                workspaces = settling.free_workspaces()
-            bare = settling.readings
-            if self._logging and self._owns_history:
-                cut.logs.append(self._history.drain())
-            if settle and collect:
-                collected = settling.collect(clean, self.young_since)
-            if settle and empty_cache:
-                settling.empty_cache()
-            if cut.logs and settling.readings is not bare:
-                cut.logs.append(self._history.drain())
-            now, levels = settling.readings, levels_of(settling.readings)
-            self._bare = settle and not (cut.notes or cut.unknown)
+        start, settling = self._last, Settling(self._take(), self._take)
+        moved = _counts(settling.readings) != _counts(start)
+        if settle:
+            self._settle(settling, moved, clean if collect else None, collect and thorough)
+        if settle and empty_cache:
+            settling.empty_cache()
+        self._last = now = settling.readings
+        if settling.cannot_free_workspaces:
+            cut.unknown["residual"] = "this torch cannot free its cuBLAS workspaces"
+        if settle and self._workspaces.held_by_graph and levels_of(now):
+            cut.notes.append(GRAPH_ALIVE)
+        self._bare = settle and not (cut.notes or cut.unknown)
         if settle and collect:
-            self.clean, self._at_rest = levels, True
+            self.clean, self._at_rest = levels_of(now), True
         else:
             self._at_rest &= not settle and _counts(start) == _counts(now)
-        self._last = now
-        self._add_steps(cut, start, workspaces, collected)
+        self._add_steps(cut, start, settling)
         return cut
 
     def levels(self) -> dict[int, int]:
@@ -117,6 +141,18 @@ class Probe:
         """As `levels`, for the highest that they had been since the cut before."""
         return {device: reading.requested_peak for device, reading in self._last.items()}
 
+    def reading(self, device: int) -> Reading:
+        """At the last cut."""
+        return self._last.get(device, UNUSED)
+
+    def levels_now(self) -> Levels:
+        return levels_of(self._look())
+
+    def live_blocks(self) -> dict[tuple[int, int], int] | None:
+        if not self.levels_now():
+            return {}
+        return None if self._history.is_theirs else history.live_blocks()
+
     def glance(self) -> dict[int, Step]:
         """The rises since the last cut, without making one."""
         steps = {}
@@ -125,6 +161,7 @@ class Probe:
             steps[device] = Step(
                 rise=max(now.requested_peak - before.requested, 0),
                 rise_without_workspaces=None,
+                own_rise=None,
                 reserved_rise=max(now.reserved_peak - before.reserved, 0),
                 non_torch_change=None,
                 in_use=now.requested_peak > 0,
@@ -134,6 +171,9 @@ class Probe:
     def activity(self) -> object:
         """Something that changes with each allocation and each free."""
         return _counts(self._look())
+
+    def activity_at_last_cut(self) -> object:
+        return _counts(self._last)
 
     def at_rest(self) -> bool:
         """Whether settling would be in vain, since nothing has happened after the last time."""
@@ -149,26 +189,53 @@ class Probe:
         return {device: self._allocator.look(device, self._reader) for device in in_use}
 
     def _take(self) -> Readings:
-        return {d: self._allocator.take(d, self._reader) for d in devices.in_use()}
+        return {device: self._allocator.take(device, self._reader) for device in devices.in_use()}
 
-    def _is_settled(self, now: Readings, clean: Levels | None, collect: bool) -> bool:
-        """Whether there is nothing to free, since nothing has happened after the last time."""
-        levels = levels_of(now)
-        unmoved = levels == levels_of(self._last) and _counts(now) == _counts(self._last)
-        no_garbage = levels == clean or not collect
-        return self._bare and unmoved and no_garbage and not self._allocator.graph_alive
-
-    def _add_steps(self, cut: Cut, start: Readings, workspaces: Levels, collected: Levels) -> None:
-        if self._guest and not cards.is_initialized():
+    def _settle(
+        self,
+        settling: Settling,
+        moved: bool,
+        clean: Levels | None,
+        thorough: Callable[[Levels], bool] | bool,
+    ) -> None:
+        """With `thorough` False, no garbage is collected."""
+        if moved or not self._bare:
+            settling.drain_streams()
+            settling.free_workspaces()
+        levels = levels_of(settling.readings)
+        if not (callable(thorough) and levels):
             return
+
+        def collect_older() -> None:
+            if thorough(levels_of(settling.readings)):
+                self._collector.collect_all()
+
+        had_graph = self._workspaces.held_by_graph
+        if self._guest and levels != clean:
+            settling.collect(clean, partial(collector.collect, 0), collector.collect)
+        # New garbage can hide behind older memory that was freed, so look whenever it is cheap.
+        elif levels != clean or (moved and self._collector.is_cheap and not self._guest):
+            settling.collect(clean, self._collector.collect_recent, collect_older)
+        if had_graph and not self._workspaces.held_by_graph:
+            settling.free_workspaces()
+
+    def _add_steps(self, cut: Cut, start: Readings, settling: Settling) -> None:
+        if self._guest and not devices.has_started():
+            return
+        events = {d: now.events - start.get(d, UNUSED).events for d, now in self._last.items()}
+        pauses = self._interludes.take() if self._owns_history else {}
+        if any(events.values()) and self._recording:
+            cut.log = self._history.drain(max(events.values()))
+        elif any(events.values()):
+            cut.log = history.Log({}, [], "it is a pytest that measures its own tests")
         for device, card in enumerate(cards.visible()):
             before, after = start.get(device, UNUSED), self._last.get(device, UNUSED)
             rise = max(after.requested_peak - before.requested, 0)
             step = cut.steps[device] = Step(
                 rise=rise,
-                rise_without_workspaces=None if workspaces.get(device) else rise,
+                rise_without_workspaces=rise,
                 change=after.requested - before.requested,
-                collected=collected.get(device, 0),
+                collected=settling.garbage.get(device, _NOTHING_FREED).size,
                 reserved_rise=max(after.reserved_peak - before.reserved, 0),
                 reserved_change=after.reserved - before.reserved,
                 non_torch_change=self.non_torch.change(device, card, after.reserved),
@@ -177,29 +244,79 @@ class Probe:
             )
             if step.non_torch_change is None:
                 cut.unknown["non_torch"] = self.non_torch.why_unknown
-            if cut.logs:
-                self._replay(cut, device, workspaces.get(device, 0))
+            if cut.log and events.get(device) and cut.log.gap:
+                self._make_do(cut, device, settling, pauses.get(device))
+            elif cut.log and events.get(device):
+                self._replay(cut, cut.log, device, before, settling, pauses.get(device))
+            if settling.workspaces:
+                self._kept_workspaces.pop(device, None)
 
-    def _replay(self, cut: Cut, device: int, workspaces: int) -> None:
-        """Add to a step what only the allocator's history can tell."""
-        step, log = cut.steps[device], cut.logs[0]
-        events = log.events.get(device, [])
-        if workspaces:
-            history.flag_workspaces(events, workspaces)
-        if workspaces and log.gap:
-            cut.workspace_notes.append(f"cuBLAS workspaces were taken to be in the peak: {log.gap}")
-            step.rise_without_workspaces = max(step.rise - workspaces, 0)
-        elif workspaces:  # subtracting them would miss a peak that came first
-            step.rise_without_workspaces = max(_path(e for e in events if "workspace" not in e))
-        if not log.gap:
-            step.dip = min(_path(events))
+    def _make_do(
+        self, cut: Cut, device: int, settling: Settling, pauses: Interludes | None
+    ) -> None:
+        """Fill in a step from the counters alone."""
+        step, gap = cut.steps[device], cut.log.gap if cut.log else None
+        step.own_rise, cut.unknown["own_peak"] = None, str(gap)
+        if pauses and pauses.collections:
+            cut.unknown["collected"] = str(gap)
+        if freed := settling.workspaces.get(device, _NOTHING_FREED).size:
+            cut.workspace_notes.append(f"cuBLAS workspaces were taken to be in the peak: {gap}")
+            step.rise_without_workspaces = step.steady_rise = max(step.rise - freed, 0)
+
+    def _replay(
+        self,
+        cut: Cut,
+        log: history.Log,
+        device: int,
+        before: Reading,
+        settling: Settling,
+        pauses: Interludes | None,
+    ) -> None:
+        """Fill in a step with what only the allocator's history can tell."""
+        step = cut.steps[device]
+        events = [event for event in log.events.get(device, ()) if event["action"] in _REPLAYED]
+        kept = self._kept_workspaces.setdefault(device, set())
+        newly_kept = (
+            {} if self._bare or "residual" in cut.unknown else self._unfreed(device, events)
+        )
+        boundary = Boundary(
+            before.allocations,
+            before.frees,
+            settling.workspaces.get(device, _NOTHING_FREED).frees,
+            settling.garbage.get(device, _NOTHING_FREED).frees,
+            kept | newly_kept.keys(),
+        )
+        found = replay(events, boundary, pauses)
+        kept -= {event["addr"] for event in events if event["action"] != "alloc"}
+        kept |= newly_kept.keys()
+
+        step.rise, step.rise_without_workspaces = found.rise, found.rise_without_workspaces
+        step.steady_rise, step.dip, step.workspaces = found.steady_rise, found.dip, found.workspaces
+        step.change += found.older_workspaces_freed - sum(newly_kept.values())
+        step.collected += found.collected
+        cut.moves[device] = found.moves
+        if found.compilers_scratch:
+            cut.notes.append(
+                f"peak leaves out {format_size(found.compilers_scratch)} that a compiler took for "
+                "tuning, as it does only while its cache is cold"
+            )
         if self._tracing:
             step.outline = outline(events)
 
-
-def _path(events: Iterable[history.Event]) -> Iterator[int]:
-    """The levels that `events` lead through, from zero."""
-    return itertools.accumulate(map(history.level_change, events), initial=0)
+    def _unfreed(self, device: int, events: list[history.Event]) -> dict[int, int]:
+        """The new workspaces that must stay, known by their size and by having no tensor."""
+        last = {event["addr"]: event for event in events}
+        sizes = self._workspaces.sizes() if not devices.broken else set()
+        found = {
+            address: event["size"]
+            for address, event in last.items()
+            if event["action"] == "alloc" and event["size"] in sizes
+        }
+        if found and not self._guest:  # listing objects can break another thread's work
+            for where in holders.blocks_of_tensors(self._collector.recent_objects()):
+                if where[0] == device:
+                    found.pop(where[1], None)
+        return found
 
 
 def _counts(readings: Readings) -> dict[int, int]:

@@ -7,17 +7,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.measure.children.totals import Accounts, Contribution
+from pytest_gpumem.measure.blocks import Block, Move, OwnBlocks
+from pytest_gpumem.measure.children.totals import Accounts, Contribution, Process
 from pytest_gpumem.measure.children.traces import ChildTraces
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.probe import Cut
 from pytest_gpumem.measure.steps import Step, Tally
 from pytest_gpumem.measure.trace import Trace
 
+Seen = dict[tuple[Process | None, int], tuple[list[Move], list[Block | None]]]
+"""The moves of each process on each device, with their blocks. None stands for this process."""
+
 
 @dataclass(eq=False)
 class OpenSection:
-    """A stretch that is being measured."""
+    """A test, phase or fixture that is being measured."""
 
     measurement: Measurement
     needs: Needs
@@ -30,6 +34,9 @@ class OpenSection:
     unknown: dict[str, str] = field(default_factory=dict)
     """Why each figure that could not be had is missing."""
     expected_failures: int = 0
+    epoch: int = 0
+    """The collector's, as it began."""
+    _own_blocks: dict[tuple[Process | None, int], OwnBlocks] = field(default_factory=dict)
     _accounts: Accounts | None = None
     _child_traces: ChildTraces | None = None
     _summed: dict[int, bool] = field(default_factory=dict)
@@ -38,20 +45,33 @@ class OpenSection:
         self.needs = replace(self.needs, trace=True)
         self.trace, self._child_traces = Trace(root), ChildTraces(root)
 
-    def add(self, cut: Cut, contributions: list[Contribution], start: float, end: float) -> None:
+    def add(
+        self, cut: Cut, contributions: list[Contribution], seen: Seen, start: float, end: float
+    ) -> None:
         self.notes.update(dict.fromkeys(cut.notes))
         if self.needs.peak_without_workspaces:
             self.notes.update(dict.fromkeys(cut.workspace_notes))
         self.unknown.update(cut.unknown)
-        if self.trace:
-            self.trace.add(cut.logs)
-            self.notes.update({f"trace incomplete: {log.gap}": None for log in cut.logs if log.gap})
+        if self.trace and cut.log:
+            self.trace.add(cut.log)
+            if cut.log.gap:
+                self.notes[f"trace incomplete: {cut.log.gap}"] = None
         for contribution in contributions:
             for figure, why in contribution.unknown.items():
                 self.unknown.setdefault(figure, f"{contribution.process}: {why}")
-        for device, step in self._with_children(cut.steps, contributions).items():
+        own = self._with_own_blocks(None, cut.steps, seen)
+        contributions = [
+            replace(each, steps=self._with_own_blocks(each.process, each.steps, seen))
+            for each in contributions
+        ]
+        for device, step in self._with_children(own, contributions).items():
             self._draw(device, step, start, end)
             self.tallies[device].add(step)
+
+    def adopt(self, block: Block) -> None:
+        """Take a block for its own that no history showed it allocate."""
+        own = self._own_blocks.setdefault((None, block.device), OwnBlocks())
+        own.live[block] = None
 
     def release(self, gone: list[Contribution]) -> None:
         """Take note of children that ended while this section was paused."""
@@ -59,7 +79,7 @@ class OpenSection:
             for device, step in self._with_children({}, gone).items():
                 self.tallies[device].add(step)
 
-    def own_level(self, device: int) -> int:
+    def level_in_this_process(self, device: int) -> int:
         """How far this process's own level has moved."""
         return (self._accounts.own if self._accounts else self.tallies)[device].level
 
@@ -70,6 +90,9 @@ class OpenSection:
         measurement.devices = {d: tally.figures(self.unknown) for d, tally in self.tallies.items()}
         measurement.processes = self._accounts.figures() if self._accounts else []
         measurement.unknown = dict(self.unknown)
+        measurement.own_blocks = {}
+        for (_, device), own in self._own_blocks.items():
+            measurement.own_blocks.setdefault(device, []).append(own)
         if self.trace and self._child_traces:
             measurement.trace = self._child_traces.merged_with(self.trace.summary())
             untraced = self._child_traces.untraced
@@ -86,12 +109,36 @@ class OpenSection:
             ),
             *(
                 f"dipped {format_size(-tally.lowest)} below its start on cuda:{device}: "
-                "freeing older memory can hide a peak or a leak"
+                "it freed older memory, which lowers peak and residual but not own_peak"
                 for device, tally in self.tallies.items()
                 if tally.lowest < 0
             ),
+            *(
+                f"reference cycles on cuda:{device} wait for the garbage collector, whose timing "
+                f"moves the peak; baselines count them as kept, at {format_size(tally.steady_peak)}"
+                for device, tally in self.tallies.items()
+                if tally.own_peak is not None and tally.own_steady_peak > tally.own_peak
+            ),
         ]
         return measurement
+
+    @property
+    def swept_older_garbage(self) -> bool:
+        return any(own.swept_older_garbage for own in self._own_blocks.values())
+
+    def _with_own_blocks(
+        self, process: Process | None, steps: dict[int, Step], seen: Seen
+    ) -> dict[int, Step]:
+        steps = dict(steps)
+        for device, step in steps.items():
+            if found := seen.get((process, device)):
+                own = self._own_blocks.setdefault((process, device), OwnBlocks())
+                rise, steady_rise, change = own.follow(*found)
+                known = None if step.own_rise is None else rise
+                steps[device] = replace(
+                    step, own_rise=known, own_steady_rise=steady_rise, own_change=change
+                )
+        return steps
 
     def _with_children(
         self, own: dict[int, Step], contributions: list[Contribution]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_gpumem.data.figures import Figures
 
@@ -25,8 +25,20 @@ class Step:
     in_use: bool = False
     failed_allocations: int = 0
     """Allocations that ran out of memory."""
+    steady_rise: int | None = None
+    """As `rise`, without what chance adds to it. None where there is nothing to tell them apart."""
+    own_rise: int | None = 0
+    """These three count only the blocks of the section that the step is added to."""
+    own_steady_rise: int = 0
+    own_change: int = 0
+    workspaces: dict[str, int] = field(default_factory=dict)
+    """The largest that cuBLAS took on each stream."""
     outline: tuple[tuple[int, int], ...] = ()
-    """With a trace: the highest and last level in each of some equal outline of time."""
+    """With a trace: the highest and last level in each of some equal slices of its time."""
+
+    @property
+    def steady(self) -> int:
+        return self.rise if self.steady_rise is None else self.steady_rise
 
 
 @dataclass
@@ -44,8 +56,23 @@ class Tally:
     non_torch: int | None = 0
     in_use: bool = False
     failed_allocations: int = 0
+    steady_peak: int = 0
+    own_level: int = 0
+    own_peak: int | None = 0
+    own_steady_peak: int = 0
+    workspaces: dict[str, int] = field(default_factory=dict)
 
     def add(self, step: Step) -> None:
+        self.steady_peak = max(self.steady_peak, self.level + step.steady)
+        if self.own_peak is None or step.own_rise is None:
+            self.own_peak = None
+        else:
+            self.own_peak = max(self.own_peak, self.own_level + step.own_rise)
+        own_steady = self.own_level + max(step.own_steady_rise, step.own_rise or 0)
+        self.own_steady_peak = max(self.own_steady_peak, own_steady)
+        self.own_level += step.own_change
+        if step.workspaces:
+            self.workspaces = self.workspaces | step.workspaces
         self.peak = max(self.peak, self.level + step.rise)
         if self.peak_without_workspaces is None or step.rise_without_workspaces is None:
             self.peak_without_workspaces = None
@@ -79,6 +106,11 @@ class Tally:
             non_torch_change=None if self.non_torch is None else self.non_torch_level,
             in_use=self.in_use,
             failed_allocations=self.failed_allocations,
+            steady_rise=self.steady_peak,
+            own_rise=self.own_peak,
+            own_steady_rise=self.own_steady_peak,
+            own_change=self.own_level,
+            workspaces=self.workspaces,
         )
 
     def figures(self, unknown: dict[str, str]) -> Figures:
@@ -87,9 +119,11 @@ class Tally:
         return Figures(
             peak=self.peak,
             residual=None if "residual" in unknown else self.level,
-            collected=self.collected,
+            collected=None if "collected" in unknown else self.collected,
             reserved=self.reserved,
             non_torch=self.non_torch,
             peak_without_workspaces=self.peak_without_workspaces,
             in_use=self.in_use,
+            own_peak=self.own_peak,
+            steady={"peak": self.steady_peak, "own_peak": self.own_steady_peak},
         )

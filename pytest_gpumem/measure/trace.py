@@ -6,17 +6,19 @@ import gc
 import itertools
 import pickle
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from pytest_gpumem.data.results import TraceData
+from pytest_gpumem.data.results import Site, TraceData
 from pytest_gpumem.measure import history
 from pytest_gpumem.measure.autograd import BackwardPass
 from pytest_gpumem.measure.history import Event, Log
 from pytest_gpumem.measure.sites import largest_sites
 
 _OUTLINE_POINTS = 50
+_EVENTS_KEPT = 100_000
 
 Blocks = dict[int, Event]  # the allocation of each live block, by address
 
@@ -30,30 +32,34 @@ class Trace:
         self._at_peak: dict[int, Blocks] = {}
         self._level: defaultdict[int, int] = defaultdict(int)
         self._peak: defaultdict[int, int] = defaultdict(int)
+        self._collected: defaultdict[int, Blocks] = defaultdict(dict)
+        self._reserving: defaultdict[int, Blocks] = defaultdict(dict)
+        self._just_reserved: defaultdict[int, int] = defaultdict(int)  # for the next allocation
         self._out_of_memory: dict[int, Blocks] = {}
         self._backward_passes: list[BackwardPass] = []
         self._complete = True
         self.recent: defaultdict[int, deque[Event]] = defaultdict(
-            lambda: deque(maxlen=history.MAX_EVENTS)
+            lambda: deque(maxlen=_EVENTS_KEPT)
         )
 
-    def add(self, logs: list[Log]) -> None:
-        for log in logs:
-            self._complete &= log.gap is None
-            self._backward_passes += log.backward_passes
-            for device, events in log.events.items():
-                if events:
-                    self._replay(device, events)
-                    self.recent[device].extend(events)
+    def add(self, log: Log) -> None:
+        self._complete &= log.gap is None
+        self._backward_passes += log.backward_passes
+        for device, events in log.events.items():
+            if events:
+                self._replay(device, events)
+                self.recent[device].extend(events)
 
     def summary(self) -> TraceData:
-        peak, residual, out_of_memory = (
-            largest_sites(blocks, self._backward_passes, self._root)
-            for blocks in (self._at_peak, self._live, self._out_of_memory)
-        )
+        def sites(blocks: Mapping[int, Blocks]) -> list[Site]:
+            return largest_sites(blocks, self._backward_passes, self._root)
+
+        out_of_memory = sites(self._out_of_memory)
         return {
-            "peak": peak,
-            "residual": residual,
+            "peak": sites(self._at_peak),
+            "residual": sites(self._live),
+            "collected": sites(self._collected),
+            "reserved": sites(self._reserving),
             "out_of_memory": out_of_memory[0] if out_of_memory else None,
             "complete": self._complete,
         }
@@ -94,22 +100,32 @@ class Trace:
         for event in events:
             if event["action"] == "alloc":
                 live[event["addr"]] = event
-            elif event["action"] == "free_completed":
-                live.pop(event["addr"], None)
+                if taken := self._just_reserved.pop(device, 0):
+                    _keep(self._reserving[device], {**event, "size": taken})
+            elif event["action"] == "free_requested":
+                if (allocation := live.pop(event["addr"], None)) and "garbage" in event:
+                    _keep(self._collected[device], allocation)
+            elif event["action"] in ("segment_alloc", "segment_map"):
+                self._just_reserved[device] += event["size"]
             elif event["action"] == "oom":
                 self._out_of_memory = {device: {0: event}}
 
 
+def _keep(blocks: Blocks, event: Event) -> None:
+    if len(blocks) < _EVENTS_KEPT:
+        blocks[len(blocks)] = event
+
+
 def outline(events: list[Event]) -> tuple[tuple[int, int], ...]:
-    """The highest and last level in each of some equal outline of the time that `events` took."""
+    """The highest and last level in each of some equal slices of the time that `events` took."""
     if len(events) < 2:
         return ()
     first = events[0]["time_us"]
     duration = max(events[-1]["time_us"] - first, 0) + 1
-    outline, level = [(0, 0)], 0
+    points, level = [(0, 0)], 0
     for event in events:
         reached = min((event["time_us"] - first) * _OUTLINE_POINTS // duration + 1, _OUTLINE_POINTS)
-        outline += [(level, level)] * (reached - len(outline))
+        points += [(level, level)] * (reached - len(points))
         level += history.level_change(event)
-        outline[-1] = max(outline[-1][0], level), level
-    return tuple(outline)
+        points[-1] = max(points[-1][0], level), level
+    return tuple(points)

@@ -15,11 +15,7 @@ def sticky_error() -> str | None:
         return None
     from pytest_gpumem.measure import devices
 
-    for device in devices.with_context():
-        # Errors surface late, so synchronise. One that is not sticky is raised only once.
-        if devices.synchronize(device) and (error := devices.synchronize(device)):
-            return error
-    return None
+    return devices.sticky_error()
 
 
 def empty_cache() -> None:

@@ -104,7 +104,11 @@ class Pair:
         rises = [self.rise(name) for name in IN_BASELINES]
         if any(rise and rise > 0 for rise in rises):
             return "grew"
-        if None in rises:
+        # An older release's results have no own_peak, and what was left behind has no peak.
+        was_lost = any(
+            old is not None and new is None for old, new in map(self.figures, IN_BASELINES)
+        )
+        if was_lost or self.rise("residual") is None:
             return "not measured"
         return "shrank" if any(rises) else "same"
 

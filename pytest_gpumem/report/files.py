@@ -12,7 +12,7 @@ from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.data.results import FORMAT, Result, Results
 
 _REQUIRED = {"tests", "nodeid", "verdict"}
-_DEFAULTS = {"start": 0.0, "end": 0.0, "gpus_used": 0, "outcome": "passed"}
+_DEFAULTS = {"start": 0.0, "end": 0.0, "gpus_used": 0, "outcome": "passed", "kind": "test"}
 
 
 def render(results: Results) -> str:

@@ -47,10 +47,14 @@ def counts(tests: list[Result]) -> str:
 
 
 def _most_telling(tests: list[Result]) -> list[Result]:
-    """Every failure, and the largest of the rest."""
+    """Every failure, all that was left behind, and the largest of the rest."""
     ranked = sorted(tests, key=lambda test: -(test["peak"] or 0))
     largest = {id(test) for test in ranked[:_TESTS_SHOWN]}
-    return [test for test in tests if id(test) in largest or test["verdict"] == "failed"]
+    return [
+        test
+        for test in tests
+        if id(test) in largest or test["verdict"] == "failed" or test["kind"] != "test"
+    ]
 
 
 def _test_rows(test: Result, everything: bool) -> list[Row]:
@@ -108,9 +112,10 @@ def _section_rows(section: SectionData, name: str, verdict: str, indent: str) ->
 
 
 def _change(section: SectionData) -> str:
-    if section["baseline"] is None or section["peak"] is None:
+    recorded = section["baseline"]["peak"] if section["baseline"] else None
+    if recorded is None or section["peak"] is None:
         return "-"
-    change = section["peak"] - section["baseline"]["peak"]
+    change = section["peak"] - recorded
     return f"+{format_size(change)}" if change > 0 else format_size(change) if change else "same"
 
 

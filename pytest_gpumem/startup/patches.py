@@ -7,10 +7,11 @@ undo it. Every Python child of a run imports this, so it imports next to nothing
 from __future__ import annotations
 
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from typing import Any
 
 ALL: list[Patch] = []
@@ -34,6 +35,22 @@ class Patch:
 
     def replace(self, owner: object, name: str, replacement: object) -> None:
         self._require_listed(name)
+        self._replace(owner, name, replacement)
+
+    def replace_everywhere(self, module: object, replacements: Mapping[str, object]) -> None:
+        """Replace functions of `module`, and wherever `from module import ...` has put them."""
+        for name in replacements:
+            self._require_listed(name)
+        by_id = {id(getattr(module, name)): new for name, new in replacements.items()}
+        for importer in list(sys.modules.values()):
+            if type(importer) is type(sys) and not by_id.keys().isdisjoint(
+                map(id, vars(importer).values())
+            ):
+                for name, value in list(vars(importer).items()):
+                    if id(value) in by_id:
+                        self._replace(importer, name, by_id[id(value)])
+
+    def _replace(self, owner: object, name: str, replacement: object) -> None:
         original = vars(owner).get(name, _ABSENT)
 
         def restore() -> None:
@@ -113,11 +130,18 @@ PEAK_COUNTERS = Patch(
     "torch._C._cuda_resetAccumulatedMemoryStats",
     "torch._C._accelerator_resetAccumulatedStats",
     "torch._C._cuda_cudaCachingAllocator_enable",
+    "torch._C._cuda_emptyCache",
+    "torch._C._accelerator_emptyCache",
 )
-"""torch has one set of peak counters, which the program and the plugin both read and reset."""
+"""torch has one allocator, whose counters the program and the plugin both read and reset."""
 
-GRAPHS = Patch("torch.cuda.CUDAGraph.capture_begin", "torch.cuda.CUDAGraph.reset")
-"""A live graph may use a cuBLAS workspace, which must then not be freed."""
+GRAPHS = Patch(
+    "torch.cuda.CUDAGraph.capture_begin",
+    "torch.cuda.CUDAGraph.capture_end",
+    "torch.cuda.CUDAGraph.reset",
+    "torch._C._cuda_clearCublasWorkspaces",
+)
+"""A capture must not be disturbed, nor a cuBLAS workspace freed that a live graph may use."""
 
 HISTORY = Patch(
     "torch._C._cuda_record_memory_history", "torch._C._cuda_record_memory_history_legacy"
@@ -130,10 +154,38 @@ BACKWARD_PASSES = Patch("torch.autograd._engine_run_backward")
 FRAME_CYCLES = Patch("torch.fx._symbolic_trace.inspect")
 """`torch.fx.wrap` leaves a cycle that keeps the locals of whichever test first imports it."""
 
+COLLECTOR = Patch(
+    "gc.collect",
+    "gc.freeze",
+    "gc.unfreeze",
+    "gc.get_objects",
+    "gc.get_referrers",
+    "gc.get_freeze_count",
+)
+"""Objects older than the test are set aside, and must be back for these calls."""
+
+COMPILERS = Patch(
+    "torch._inductor.compile_fx.compile_fx",
+    "torch._inductor.compile_fx._compile_fx_inner",
+    "torch._inductor.runtime.triton_heuristics.CachingAutotuner.autotune_to_one_config",
+    "torch._inductor.runtime.triton_heuristics.CachingAutotuner.coordinate_descent_tuning",
+    "triton.runtime.autotuner.Autotuner._bench",
+)
+"""What they allocate for tuning, they allocate only while their cache is cold."""
+
 WAITING = Patch("sys.meta_path", "torch.cuda._queued_calls")
 """Calls that wait for a module to be imported, or for CUDA to start."""
 
-MEASURING = [PEAK_COUNTERS, GRAPHS, HISTORY, BACKWARD_PASSES, FRAME_CYCLES, WAITING]
+MEASURING = [
+    PEAK_COUNTERS,
+    GRAPHS,
+    HISTORY,
+    BACKWARD_PASSES,
+    FRAME_CYCLES,
+    COLLECTOR,
+    COMPILERS,
+    WAITING,
+]
 
 # While tracking children: applied once tests are collected, if there is a GPU, and undone as
 # pytest ends. `gpumem_children = false` leaves them out.

@@ -44,7 +44,11 @@ def file(suite):
 def test_another_way_of_saving_reads_the_same(suite, file, save):
     saved = save(file.read_text())
     file.write_bytes(saved)
-    assert suite.run(STRICT).tests["test_it"]["baseline"] == {"peak": 4 * MiB, "residual": 0}
+    assert suite.run(STRICT).tests["test_it"]["baseline"] == {
+        "peak": 4 * MiB,
+        "own_peak": 4 * MiB,
+        "residual": 0,
+    }
     suite.run(UPDATE)
     assert file.read_bytes() == saved
 
@@ -54,7 +58,7 @@ def test_another_way_of_saving_reads_the_same(suite, file, save):
     [
         ('  "model"', '<<<<<<< HEAD\n  "model"', "line 4: has merge conflict markers"),
         ("\n  }\n}\n", "", "the file is cut short"),
-        ('"format": 1', '"format": 2', '"format" is 2, and this version reads up to 1'),
+        ('"format": 2', '"format": 3', '"format" is 3, and this version reads up to 2'),
         ("4194304", '"4 MiB"', """['1 gpu'].peak must be a whole number of bytes, not "4 MiB\""""),
         ("4194304", "4.5", ".peak must be a whole number of bytes, not 4.5"),
         ("4194304", "-1", ".peak must be a whole number of bytes"),

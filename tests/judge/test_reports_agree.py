@@ -1,6 +1,6 @@
 """Every report is worded from one result."""
 
-import copy
+import pickle
 import xml.etree.ElementTree as ElementTree
 
 import pytest
@@ -91,8 +91,8 @@ def test_judging_changes_nothing_that_it_is_given():
     )
     entry = {"peak": 0, "residual": 0, "phases": {"gone": {"peak": 0, "residual": 0}}}
     given = attempt, Baseline(Filing("gpu", 1), "gpu.json", {"1 gpu": entry}), Policy(strict=True)
-    before = copy.deepcopy(given)
+    before = pickle.dumps(given)
     judgement = judge(*given, preview(*given))
     assert [f.check for f in judgement.failures] == ["max_peak", "max_peak", "baseline", "baseline"]
     assert judge(*given) == judgement
-    assert given == before
+    assert pickle.dumps(given) == before

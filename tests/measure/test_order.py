@@ -98,9 +98,15 @@ MIXED = """
 """
 
 
+def steady_peak(section):
+    """When an automatic collection comes moves the real one, so baselines compare this."""
+    collected_early = "own_peak" in section["steady"]
+    return section["steady"]["peak"][0] if collected_early else section["peak"]
+
+
 def figures(run):
     return {
-        (name, section["name"]): (section["peak"], section["residual"])
+        (name, section["name"]): (steady_peak(section), section["residual"])
         for name, test in run.tests.items()
         for section in (test, *test["phases"], *test["fixtures"])
     }

@@ -133,7 +133,8 @@ def test_an_overflow_is_said_and_keeps_sites_out_of_the_baseline(suite, monkeypa
         suite.run(TRACE, "--gpumem-update-baselines").tests[f"test_it[{n}]"] for n in (5, 20)
     )
     assert (short["trace"]["complete"], short["notes"]) == (True, [])
-    assert long["notes"] == ["trace incomplete: the allocator's history overflowed its 30 events"]
+    why = "the allocator's history overflowed its 30 events"
+    assert long["notes"] == [f"trace incomplete: {why}", f"own_peak not measured: {why}"]
     [file] = suite.baselines().values()
     assert file.count(b'"sites"') == 1
 

@@ -7,17 +7,15 @@ import dataclasses
 import os
 import signal
 import sys
-import threading
 from dataclasses import dataclass, field
 
-import torch
-
 from pytest_gpumem.data.sizes import KiB, format_size
-from pytest_gpumem.measure import cards
+from pytest_gpumem.measure import cards, devices
 from pytest_gpumem.measure.children import naming, traces, wire
-from pytest_gpumem.measure.children.clock import now
 from pytest_gpumem.measure.children.quiet import wait_until_quiet
+from pytest_gpumem.measure.children.threads import start_unseen
 from pytest_gpumem.measure.children.wire import Channel, Message
+from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.probe import Cut, Probe
 from pytest_gpumem.measure.steps import Step
@@ -34,7 +32,7 @@ def start(addresses: list[str], born: float) -> bool:
     if not parents:
         return False
     try:
-        _Agent(parents, born).start()
+        start_unseen(_Agent(parents, born).run)
     except BaseException:
         for parent in parents:
             parent.channel.close()
@@ -57,9 +55,8 @@ class _Parent:
         return bool(messages)
 
 
-class _Agent(threading.Thread):
+class _Agent:
     def __init__(self, parents: list[_Parent], born: float) -> None:
-        super().__init__(name="pytest-gpumem", daemon=True)
         self._parents = parents
         for parent in parents:
             parent.channel.send({"command": _command(), "born": born})
@@ -74,8 +71,6 @@ class _Agent(threading.Thread):
         os.register_at_fork(after_in_child=self._close)
 
     def run(self) -> None:
-        # Signals are the program's, and should wake its own threads.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             while self._serve():
                 pass
@@ -119,39 +114,40 @@ class _Agent(threading.Thread):
         if unsettled and not quiet:
             cut.notes.append(BUSY)
         self._prepare()
-        self._report(cut, last=False)
+        self._report(cut, at_rest=quiet or not unsettled, last=False)
         asker.channel.send({"answered": request["question"]})
 
     def _report_last(self) -> None:
         # Workspaces are freed only to learn which allocations they were.
-        wanted = self._needs().peak_without_workspaces or self._needs().trace
+        wanted = not self._probe.at_rest() and bool(self._probe.levels_now())
         settle = wanted and wait_until_quiet(self._probe.activity)
         cut = self._probe.cut(collect=False, settle=settle)
-        if wanted and not settle:
+        if wanted and not settle and (self._needs().peak_without_workspaces or self._needs().trace):
             cut.notes.append(BUSY)
-        self._report(cut, last=True)
+        self._report(cut, at_rest=True, last=True)
 
-    def _report(self, cut: Cut, last: bool) -> None:
+    def _report(self, cut: Cut, at_rest: bool, last: bool) -> None:
         levels = self._probe.peaks()
         for device, peak in levels.items():
             self._most[device] = max(self._most.get(device, 0), peak)
-        self._charge_stray_contexts(cut, last)
+        self._charge_stray_contexts(cut, at_rest)
         self._glanced = dict.fromkeys(levels, 0)
         self._broadcast(
             {
                 "steps": _by_card({d: step for d, step in cut.steps.items() if d in levels}),
+                "moves": {_uuids()[device]: moves for device, moves in cut.moves.items()},
                 "notes": cut.notes + cut.workspace_notes,
                 "unknown": cut.unknown,
-                "logs": [traces.pack(log, _uuids()) for log in cut.logs if self._needs().trace],
+                "logs": [traces.pack(cut.log, _uuids())] if cut.log and self._needs().trace else [],
                 "last": last,
             }
         )
 
-    def _charge_stray_contexts(self, cut: Cut, last: bool) -> None:
+    def _charge_stray_contexts(self, cut: Cut, at_rest: bool) -> None:
         """A context is a fair price for using a card, and waste on one that goes unused."""
         works_elsewhere = max(self._most.values(), default=0) > _A_FEW_SCALARS
         for device, most in self._most.items():
-            stray = most <= _A_FEW_SCALARS if works_elsewhere else last and most == 0
+            stray = most <= _A_FEW_SCALARS if works_elsewhere else at_rest and most == 0
             if not stray or device in self._strays or device not in cut.steps:
                 continue
             self._strays.add(device)
@@ -178,7 +174,8 @@ class _Agent(threading.Thread):
         return Needs.of_all(parent.needs for parent in self._parents if parent.channel.open)
 
     def _prepare(self) -> None:
-        self._probe.prepare(self._needs())
+        measuring = any(parent.channel.open for parent in self._parents)
+        self._probe.prepare(self._needs(), measuring)
 
     def _broadcast(self, message: Message) -> None:
         for parent in self._parents:
@@ -198,7 +195,7 @@ def _is_fatal(reason: int) -> bool:
 
 
 def _uuids() -> list[str]:
-    return [card.uuid for card in cards.visible()] if torch.cuda.is_initialized() else []
+    return [card.uuid for card in cards.visible()] if devices.has_started() else []
 
 
 def _by_card(steps: dict[int, Step]) -> dict[str, Message]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from pytest_gpumem.measure.blocks import Move
 from pytest_gpumem.measure.children import wire
-from pytest_gpumem.measure.children.clock import now
 from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.children.wire import Channel, Message
+from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.steps import Step, Tally
 
 KILLED = "it ended without warning, so its figures are a lower bound"
@@ -25,6 +26,8 @@ class Child:
         self._notes: list[str] = []
         self._unknown: dict[str, str] = {}
         self._logs: list[Message] = []
+        self._moves: defaultdict[str, list[Move]] = defaultdict(list)
+        self._killed = False
 
     def take_contribution(self, devices: dict[str, int]) -> Contribution:
         """`devices` gives the parent's number for each card's UUID."""
@@ -32,15 +35,17 @@ class Child:
         for uuid, tally in self._tallies.items():
             if uuid in devices:
                 contribution.steps[devices[uuid]] = tally.as_step()
+                contribution.moves[devices[uuid]] = self._moves[uuid]
             elif tally.peak or tally.non_torch:
                 contribution.unknown["peak"] = OTHER_CARD
             name = f"cuda:{devices[uuid]}" if uuid in devices else "another card"
             contribution.notes = [note.replace(f"<{uuid}>", name) for note in contribution.notes]
-        contribution.lower_bound = KILLED in contribution.notes
+        contribution.lower_bound = self._killed
         for log in self._logs:
             events = {devices[uuid]: log["events"][uuid] for uuid in devices.keys() & log["events"]}
             contribution.logs.append({**log, "events": events})
         self._tallies, self._notes, self._unknown, self._logs = defaultdict(Tally), [], {}, []
+        self._moves = defaultdict(list)
         return contribution
 
 
@@ -105,6 +110,8 @@ class ReportingChild(Child):
         elif "steps" in message:
             self._glance, self._said_goodbye = {}, message["last"]
             self._add(message["steps"])
+            for uuid, moves in message["moves"].items():
+                self._moves[uuid] += [Move(*fields) for fields in moves]
             self._notes += message["notes"]
             self._logs += message["logs"]
             self._unknown |= message["unknown"]
@@ -122,5 +129,8 @@ class ReportingChild(Child):
             self._unknown["peak"] = KILLED_AT_ONCE
         elif not self._said_goodbye:
             self._add(self._glance)
+            self._killed = True
             self._notes.append(KILLED)
+            if self._glance:
+                self._unknown.setdefault("own_peak", "it ended without warning")
             self._unknown.setdefault("non_torch", "it ended without warning")

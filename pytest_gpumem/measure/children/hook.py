@@ -9,7 +9,7 @@ import sys
 from pytest_gpumem import startup
 from pytest_gpumem.measure.children import addresses
 from pytest_gpumem.measure.children.addresses import DISOWNED_BY, PARENTS
-from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.clock import now
 from pytest_gpumem.startup import patches
 
 TYPE_CHECKING = False

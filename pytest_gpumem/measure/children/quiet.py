@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable
 
 from pytest_gpumem.measure.children import procfs
-from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.clock import cpu_of_other_threads, now, sleep
 
 _LONGEST_WAIT = 0.5
 _LOOKS = 3
@@ -23,16 +22,16 @@ def wait_until_quiet(activity: Callable[[], object]) -> bool:
     freed in the middle of a call. So all threads must sleep, or spin with no change in `activity`.
     """
     deadline = now() + _LONGEST_WAIT
-    seen, since, sleeping = activity(), _cpu_of_others(), 0
+    seen, since, sleeping = activity(), cpu_of_other_threads(), 0
     while now() < deadline:
-        before = _cpu_of_others()
-        time.sleep(0.001)
+        before = cpu_of_other_threads()
+        sleep(0.001)
         # A thread that waits for our GIL looks asleep, and one that waits for a core uses no time.
-        ran = _cpu_of_others() - before > _STIR_SECONDS
+        ran = cpu_of_other_threads() - before > _STIR_SECONDS
         sleeping = 0 if ran or _another_thread_runs() else sleeping + 1
         if (latest := activity()) != seen:
-            seen, since, sleeping = latest, _cpu_of_others(), 0
-        elif sleeping >= _LOOKS or _cpu_of_others() - since > _SPIN_SECONDS:
+            seen, since, sleeping = latest, cpu_of_other_threads(), 0
+        elif sleeping >= _LOOKS or cpu_of_other_threads() - since > _SPIN_SECONDS:
             return True
     return False
 
@@ -40,7 +39,3 @@ def wait_until_quiet(activity: Callable[[], object]) -> bool:
 def _another_thread_runs() -> bool:
     others = set(procfs.threads(os.getpid())) - {threading.get_native_id()}
     return any(procfs.status(f"self/task/{thread}").state in ("R", "D") for thread in others)
-
-
-def _cpu_of_others() -> float:
-    return time.process_time() - time.thread_time()

@@ -8,8 +8,8 @@ import os
 from pytest_gpumem.measure import nvml
 from pytest_gpumem.measure.children import naming, procfs, tree
 from pytest_gpumem.measure.children.child import Child
-from pytest_gpumem.measure.children.clock import now
 from pytest_gpumem.measure.children.totals import Contribution, Process
+from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.steps import Step
 
 SAMPLED = "it was sampled through NVML, so its figures are a lower bound"
@@ -74,7 +74,9 @@ class SampledChild(Child):
             change = levels.get(uuid, 0) - before.get(uuid, 0)
             rise, held = max(change, 0), bool(levels.get(uuid))
             # It is all that there is to limit, so it counts as `peak`; and it is not torch's.
-            self._tallies[uuid].add(Step(rise, rise, change, non_torch_change=change, in_use=held))
+            step = Step(rise, rise, change, non_torch_change=change, in_use=held)
+            step.own_rise, step.own_change = rise, max(change, -self._tallies[uuid].own_level)
+            self._tallies[uuid].add(step)
 
 
 class Sampler:

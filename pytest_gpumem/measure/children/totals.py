@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_gpumem.measure.blocks import Move
 from pytest_gpumem.measure.measurement import ProcessFigures
 from pytest_gpumem.measure.steps import Step, Tally
 
@@ -35,6 +36,7 @@ class Contribution:
     notes: list[str] = field(default_factory=list)
     unknown: dict[str, str] = field(default_factory=dict)
     lower_bound: bool = False
+    moves: dict[int, list[Move]] = field(default_factory=dict)
     logs: list[dict[str, Any]] = field(default_factory=list)
     """While tracing: its allocator's history, as `traces.pack` made it."""
 
@@ -104,15 +106,20 @@ def _released(step: Step, tally: Tally) -> Step:
     return dataclasses.replace(
         step,
         change=-tally.level,
+        own_change=-tally.own_level,
         reserved_change=-tally.reserved_level,
         non_torch_rise=max(step.non_torch_rise, non_torch or 0),
         non_torch_change=None if non_torch is None else -tally.non_torch_level,
     )
 
 
+def _is_idle(step: Step) -> bool:
+    return dataclasses.replace(step, in_use=False, steady_rise=step.steady or None) == Step()
+
+
 def _together(lives: list[_Life]) -> tuple[Step, bool]:
     steps = [life.step for life in lives]
-    active = [life for life in lives if dataclasses.replace(life.step, in_use=False) != Step()]
+    active = [life for life in lives if not _is_idle(life.step)]
     in_use = any(step.in_use for step in steps)
     if len(active) < 2:
         return dataclasses.replace(active[0].step if active else Step(), in_use=in_use), False
@@ -133,6 +140,11 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
     non_torch, _ = highest(
         lambda s: max(s.non_torch_rise, s.non_torch_change or 0), lambda s: s.non_torch_change or 0
     )
+    steady, _ = highest(lambda s: s.steady, lambda s: s.change)
+    own, _ = highest(lambda s: s.own_rise or 0, lambda s: s.own_change)
+    own_steady, _ = highest(
+        lambda s: max(s.own_steady_rise, s.own_rise or 0), lambda s: s.own_change
+    )
     non_torch_changes = [s.non_torch_change for s in steps]
     withouts = [s.rise_without_workspaces for s in steps]
     total = Step(
@@ -148,6 +160,11 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
         ),
         in_use=in_use,
         failed_allocations=sum(s.failed_allocations for s in steps),
+        steady_rise=steady,
+        own_rise=None if any(s.own_rise is None for s in steps) else own,
+        own_steady_rise=own_steady,
+        own_change=sum(s.own_change for s in steps),
+        workspaces={stream: size for s in steps for stream, size in s.workspaces.items()},
     )
     # The sum is certain unless one process rose and another fell back from its highest.
     alive = [step for started, ended, step in active if started <= moment <= ended]

@@ -13,8 +13,8 @@ from pytest_gpumem.measure.history import Log
 from pytest_gpumem.measure.sites import MAX_SITES
 from pytest_gpumem.measure.trace import Trace
 
-_ACTIONS = ("alloc", "free_completed", "oom")
-_FIELDS = ("action", "addr", "size", "time_us", "workspace")
+_ACTIONS = ("alloc", "free_requested", "segment_alloc", "segment_map", "oom")
+_FIELDS = ("action", "addr", "size", "time_us", "workspace", "garbage")
 
 
 def pack(log: Log, uuids: list[str]) -> dict[str, Any]:
@@ -60,7 +60,9 @@ class ChildTraces:
         for contribution in contributions:
             logs = [unpack(packed) for packed in contribution.logs]
             if logs:
-                self._traces.setdefault(contribution.process, Trace(self._root)).add(logs)
+                trace = self._traces.setdefault(contribution.process, Trace(self._root))
+                for log in logs:
+                    trace.add(log)
             has_gap = any(log.gap for log in logs) or contribution.lower_bound or not logs
             if has_gap and any(step.rise for step in contribution.steps.values()):
                 self.untraced[contribution.process] = None
@@ -70,15 +72,20 @@ class ChildTraces:
     def merged_with(self, own: TraceData) -> TraceData:
         """The lines at each process's own peak, and those that living processes still hold."""
         peak, residual, out_of_memory = own["peak"], own["residual"], own["out_of_memory"]
+        collected, reserved = own["collected"], own["reserved"]
         for process, trace in self._traces.items():
             theirs = trace.summary()
             peak = _merge(peak, theirs["peak"])
+            collected = _merge(collected, theirs["collected"])
+            reserved = _merge(reserved, theirs["reserved"])
             if process not in self._ended:
                 residual = _merge(residual, theirs["residual"])
             out_of_memory = out_of_memory or theirs["out_of_memory"]
         return {
             "peak": peak,
             "residual": residual,
+            "collected": collected,
+            "reserved": reserved,
             "out_of_memory": out_of_memory,
             "complete": own["complete"] and not self.untraced,
         }

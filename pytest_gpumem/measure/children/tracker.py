@@ -8,13 +8,12 @@ import math
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pytest_gpumem.measure.children import hook
-from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.clock import cpu_of_this_thread, now
 from pytest_gpumem.measure.measurement import Needs
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 SUPPORTED = sys.platform == "linux"
 if SUPPORTED:
-    from pytest_gpumem.measure.children import child, wire
+    from pytest_gpumem.measure.children import child, threads, wire
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
 _LONGEST_PAUSE = 0.1
@@ -58,10 +57,9 @@ class ChildTracker:
         self._listeners = []
         with contextlib.suppress(OSError):  # in a sandbox that forbids it, all are sampled
             self._listeners.append(wire.listen(self._address))
-        self._watcher = threading.Thread(target=self._watch, name="pytest-gpumem", daemon=True)
         _trackers.add(self)
         hook.announce(self._address)
-        self._watcher.start()
+        self._await_watcher = threads.start_unseen(self._watch)
 
     def attach(self, context_bytes: int | None) -> None:
         """A meter is about to use this tracker. `context_bytes` is a context's cost, if known."""
@@ -106,7 +104,7 @@ class ChildTracker:
                 self.open = False
                 if self._listeners and (knock := wire.connect(self._address)):  # wakes the watcher
                     knock.close()
-            self._watcher.join()
+            self._await_watcher()
             self._close_sockets()
             hook.withdraw(self._address)
 
@@ -120,11 +118,11 @@ class ChildTracker:
                     if self.open:
                         self._listen()
                     if self.open and self._measuring and now() >= next_sample:
-                        began = time.thread_time()
+                        began = cpu_of_this_thread()
                         # A test may have mocked NVML. A lasting fault shows at the next cut.
                         with contextlib.suppress(Exception):
                             self._sample()
-                        pause = (time.thread_time() - began) / _FRACTION_OF_A_CORE
+                        pause = (cpu_of_this_thread() - began) / _FRACTION_OF_A_CORE
                         next_sample = now() + min(pause, _LONGEST_PAUSE)
         except Exception as error:
             self._failure = error

@@ -8,7 +8,7 @@ from os import waitid
 from resource import RUSAGE_CHILDREN, getrusage
 
 from pytest_gpumem.measure.children import addresses, procfs
-from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.clock import now
 
 # The driver starts one for each context. Unlike its open files, a fork does not inherit it.
 _CONTEXT_THREAD = "cuda-EvtHandlr\n"

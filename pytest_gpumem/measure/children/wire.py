@@ -21,7 +21,7 @@ from socket import SocketType as Socket
 from typing import Any
 
 from pytest_gpumem.measure.children import procfs
-from pytest_gpumem.measure.children.clock import now
+from pytest_gpumem.measure.clock import now
 
 Message = dict[str, Any]
 

@@ -1,0 +1,65 @@
+"""All the state that a card's baselines say outlives a test, whichever test built it."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from pytest_gpumem.baselines.entries import Entry, Record
+from pytest_gpumem.data.results import BuildingData
+
+Key = tuple[str, int]
+"""A holder and a block's size."""
+
+
+def left_by(record: Record) -> Counter[Key]:
+    left = record.get("state", {}).get("left", {})
+    sizes = ((holder, found.get("sizes", {})) for holder, found in left.items())
+    return Counter({(name, int(size)): n for name, counts in sizes for size, n in counts.items()})
+
+
+def freed_by(record: Record) -> Iterator[tuple[Key, int, int]]:
+    """Each kind of older block that it freed, how many, and of how many."""
+    for holder, sizes in record.get("state", {}).get("freed", {}).items():
+        for size, (freed, among) in sizes.items():
+            yield (holder, int(size)), freed, among
+
+
+class SharedState:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.capacity: Counter[Key] = Counter()
+        """How many such blocks may be alive at once."""
+        self.fewest: dict[Key, int] = {}
+        """The fewest that any one record left."""
+        self.builders: defaultdict[str, list[BuildingData]] = defaultdict(list)
+        """By holder, how the level went in each test that built something there."""
+        most: Counter[Key] = Counter()
+        lists: Counter[str] = Counter()
+        for record in _records_with_state(entries):
+            left, state = left_by(record), record["state"]
+            most |= left
+            self.capacity += left - Counter({key: freed for key, freed, _ in freed_by(record)})
+            self.fewest |= {key: min(n, self.fewest.get(key, n)) for key, n in left.items()}
+            for holder, found in state.get("left", {}).items():
+                lists[holder] += found.get("kind") == "list"
+                if found.get("kind") != "gradients" and "building" in state:
+                    self.builders[holder].append(state["building"])
+        self.capacity |= most  # state that each test replaces is still there once
+        # A list that several tests add to is no cache: each would add to it in any order.
+        for key in [key for key in self.capacity if lists[key[0]] > 1]:
+            del self.capacity[key]
+        self.sizes = {size for _, size in self.capacity}
+
+
+def _records_with_state(entries: Iterable[Entry]) -> Iterator[Record]:
+    """A phase's state is also its test's, and a fixture is recorded under each of its users."""
+    fixtures: dict[tuple[str, str], Record] = {}
+    for entry in entries:
+        if "state" in entry:
+            yield entry
+        named: Mapping[str, Record] = entry.get("fixtures", {})
+        for name, record in named.items():
+            if "state" in record:
+                fixtures[name, json.dumps(record["state"].get("left"), sort_keys=True)] = record
+    yield from fixtures.values()

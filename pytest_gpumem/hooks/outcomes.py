@@ -1,0 +1,66 @@
+"""Which of the selected tests' baselines a run never compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from pytest_gpumem.baselines.layout import module_of
+from pytest_gpumem.baselines.update import some_of
+from pytest_gpumem.data.results import Result
+
+
+class Outcomes:
+    """Gathers the reports of all tests, measured or not."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._selects_by_name = bool(config.option.keyword or config.option.markexpr)
+        self.passed: set[str] = set()
+        self._skipped: set[str] = set()
+        self._failed: set[str] = set()
+        self._skipped_modules: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+        elif report.skipped:
+            self._skipped.add(report.nodeid)
+        elif report.passed and report.when == "call":
+            self.passed.add(report.nodeid)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # Under -k or -m nobody can say whether its tests would have been selected.
+        if report.skipped and not self._selects_by_name:
+            self._skipped_modules.add(report.nodeid)
+
+    def ran_whole(self) -> set[str]:
+        """The tests that passed, and their files."""
+        tests = self.passed - self._failed
+        return tests | set(map(module_of, tests))
+
+    def not_compared(self, tests: list[Result], recorded: set[str]) -> Iterator[str]:
+        """A line for each kind of test that is among the `recorded`, and was not compared."""
+        measured = {test["nodeid"] for test in tests}
+        compared = {
+            test["nodeid"]
+            for test in tests
+            if any(section["baseline"] for section in (test, *test["phases"], *test["fixtures"]))
+        }
+        open_ones = recorded - compared - self._failed
+        if unmarked := sorted(open_ones & self.passed - measured):
+            yield (
+                f"not measured, though they have a baseline: {some_of(unmarked)}; "
+                "mark them, or pass --gpumem-all"
+            )
+        if opted_out := sorted(open_ones & self.passed & measured):
+            yield (
+                f"not compared, though they have a baseline: {some_of(opted_out)}; "
+                "drop baseline=False, or delete their entries"
+            )
+        in_modules = {nodeid for nodeid in open_ones if module_of(nodeid) in self._skipped_modules}
+        if skipped := sorted(open_ones & self._skipped - self.passed | in_modules):
+            yield (
+                f"skipped or xfailed with a baseline: {some_of(skipped)}; "
+                "make them run, deselect them, or delete their entries"
+            )

@@ -1,0 +1,53 @@
+"""Gives each block that outlives its test, fixture or import the name of what holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_gpumem.measure.blocks import Block, Inventory
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.holders import Holder
+
+Roots = Iterable[tuple[str, object]]
+
+
+class State:
+    def __init__(self, inventory: Inventory, root: Path) -> None:
+        self._inventory = inventory
+        self._root = root
+        self.fixture_values: Callable[[], Roots] = tuple
+        """Those of the wider fixtures that are set up, oldest first."""
+
+    def holders_of(self, blocks: Sequence[Block]) -> dict[Block, Holder]:
+        """Of those that the project's globals or fixtures hold."""
+        from pytest_gpumem.measure import collector, holders  # they import torch
+
+        wanted = {(b.device, b.address): b for b in blocks if not b.in_child}
+        if not wanted:
+            return {}
+        with collector.paused():
+            roots = [*holders.globals_under(self._root), *self.fixture_values()]
+            found = holders.find(set(wanted), roots)
+        return {wanted[where]: holder for where, holder in found.items()}
+
+    def name(self, blocks: Iterable[Block], fixture: str | None = None) -> None:
+        """A block that `fixture` made, and that nothing older holds, is that fixture's alone."""
+        blocks = [block for block in blocks if block.alive and block.holder is None]
+        holders = self.holders_of(blocks)
+        for block in blocks:
+            if holder := holders.get(block):
+                self._inventory.assign(block, *holder)
+            else:
+                block.private = fixture is not None
+                self._inventory.assign(block, f"made by fixture {fixture}" if fixture else "")
+
+    def borrowers(self) -> dict[tuple[str, int], str]:
+        return {key: block.borrower or "" for key, block in self._inventory.borrowed.items()}
+
+    def lend(self, blocks: Iterable[Block], nodeid: str) -> None:
+        for block in blocks:
+            if block.alive and block.borrower is None:
+                self._inventory.lend(block, nodeid)

@@ -1,0 +1,46 @@
+"""Judges what an import or an unmarked test left on the card, which no measured test would show."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_gpumem.baselines.entries import SMALLEST_STATE
+from pytest_gpumem.checks import shared_state
+from pytest_gpumem.checks.failure import Failure
+from pytest_gpumem.checks.section import WHOLE_TEST
+from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
+from pytest_gpumem.judge.examination import Examined, entry_for
+from pytest_gpumem.judge.verdict import Judgement
+
+
+def judge_left_behind(attempt: Attempt, baseline: Baseline, policy: Policy) -> Judgement:
+    section, record = attempt.test, entry_for(baseline, policy) or {}
+    measurement = section.measurement
+    change = shared_state.state_change(
+        measurement, record, baseline.shared, measurement.held_before
+    )
+    who = "this import" if attempt.kind == "import" else "this unmarked test"
+    judgement = Judgement(
+        "passed",
+        notes=[f"{who} left {shared_state.by_holder(measurement.blocks_left())}"],
+        gated=True,
+        recordable=True,
+        filing=baseline.filing,
+        sections={WHOLE_TEST: Examined(record=record or None, change=change)},
+    )
+    if baseline.damage:
+        damaged = Failure("baseline", WHOLE_TEST, baseline.damage)
+        return replace(judgement, verdict="failed", failures=[damaged])
+    if record:
+        failures = shared_state.check_left(section, record, change, attempt.borrowers, who).failures
+        return replace(judgement, verdict="failed" if failures else "passed", failures=failures)
+    if policy.updating or sum(block.size for block in change.unexplained) < SMALLEST_STATE:
+        return judgement
+    message = (
+        f"no baseline for what {who} leaves in {baseline.file}.\n"
+        "Record one with --gpumem-update-baselines and commit it, or free that memory."
+    )
+    missing = Failure("complete", WHOLE_TEST, message, verdict="no baseline")
+    return replace(
+        judgement, verdict="no baseline", gated=False, failures=[missing] * policy.complete
+    )

@@ -1,0 +1,150 @@
+"""Notes when the garbage collector or a compiler was at work, by the allocator's own counts.
+
+What they free and allocate depends on timing and on caches, and not on the test alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
+from operator import itemgetter
+from typing import Any
+
+from pytest_gpumem import startup
+from pytest_gpumem.measure import allocator, cuda_start, devices
+from pytest_gpumem.startup import patches
+
+# What runs only while a compiler's cache is cold: it times kernels on buffers of its own.
+_COMPILERS = {
+    "torch._inductor.compile_fx": ("compile_fx", "_compile_fx_inner"),
+    "torch._inductor.runtime.triton_heuristics": (
+        "CachingAutotuner.autotune_to_one_config",
+        "CachingAutotuner.coordinate_descent_tuning",
+    ),
+    "triton.runtime.autotuner": ("Autotuner._bench",),
+}
+_MOST_ENTRIES = 200_000
+
+
+@dataclass
+class Interludes:
+    """One device's, since the last boundary. Counts run from the start of the process."""
+
+    collections: list[range] = field(default_factory=list)
+    """The numbers of the frees that each garbage collection made."""
+    full_collections: list[int] = field(default_factory=list)
+    """How many allocations and frees there had been when the program's `gc.collect()` returned."""
+    compiling: list[range] = field(default_factory=list)
+    """The numbers of the allocations that a compiler made."""
+
+
+@functools.cache
+def instance() -> Watch:
+    """The one for this process, until its patches are undone."""
+    patches.COMPILERS.on_undo(instance.cache_clear)
+    return Watch()
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._allocator = allocator.instance()
+        self._allocator.before_counts_reset = self._read_log
+        self._found: dict[int, Interludes] = {}
+        self._log: deque[tuple[Any, ...]] = deque(maxlen=_MOST_ENTRIES)
+        self._callback: Callable[..., Any] | None = None
+        self._watches_collections = False
+        for module, functions in _COMPILERS.items():
+            wrap = partial(self._wrap_compiler, module, functions)
+            startup.when_imported(module, wrap, until=patches.COMPILERS)
+
+    def take(self) -> dict[int, Interludes]:
+        """By device, what has happened since the last call."""
+        self._read_log()
+        found, self._found = self._found, {}
+        return found
+
+    def watch_collections(self, on: bool) -> None:
+        if on == self._watches_collections:
+            return
+        self._watches_collections = on
+        if on and not devices.has_started():
+            cuda_start.when_started(self._update_callback, until=patches.WAITING)
+        else:
+            self._update_callback()
+
+    def note_full_collection(self) -> None:
+        self._read_log()
+        for device in devices.in_use():
+            self._on(device).full_collections.append(sum(self._allocator.counts(device)))
+
+    def _on(self, device: int) -> Interludes:
+        return self._found.setdefault(device, Interludes())
+
+    def _update_callback(self) -> None:
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)
+        if self._watches_collections:
+            self._callback = self._callback or self._callback_in_c()
+            gc.callbacks.append(self._callback)
+
+    def _callback_in_c(self) -> Callable[..., Any]:
+        """A callback that logs its phase, the objects collected so far and each device's frees.
+
+        It is put together from C functions. In a line of Python, the handler of a signal that came
+        during the collection would run, and its timeout or KeyboardInterrupt be dropped.
+        """
+
+        def logger(phase: str) -> property:
+            by_generation = map(partial(map, itemgetter("collected")), iter(gc.get_stats, None))
+            frees = map(self._allocator.frees_without_python, range(devices.driver_count()))
+            entries = zip(repeat(phase), map(sum, by_generation), *frees, strict=False)
+            return property(partial(next, map(self._log.append, entries)))
+
+        # The collector calls `callback(phase, info)`, which is `getattr(phases, phase, info)`.
+        phases = type("Phases", (), {"start": logger("start"), "stop": logger("stop")})
+        return partial(getattr, phases())
+
+    def _read_log(self) -> None:
+        start: list[int] = []
+        for phase, *counts in _drained(self._log):
+            if phase == "start":
+                start = counts
+            # With no garbage found, any frees were those of another thread.
+            elif start and counts[0] > start[0]:
+                for device, (before, after) in enumerate(zip(start[1:], counts[1:], strict=True)):
+                    if after > before:
+                        offset = self._allocator.frees_hidden_by_resets(device)
+                        self._on(device).collections.append(range(before + offset, after + offset))
+
+    def _wrap_compiler(self, module: str, functions: tuple[str, ...]) -> None:
+        for function in functions:
+            owner: Any = importlib.import_module(module)
+            *classes, name = function.split(".")
+            for each in classes:
+                owner = getattr(owner, each, None)
+            patches.COMPILERS.wrap(owner, name, self._while_compiling)
+
+    def _while_compiling(self, compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = self._allocations()
+        try:
+            return compile(*args, **kwargs)
+        finally:
+            for device, count in self._allocations().items():
+                if count > before.get(device, 0):
+                    self._on(device).compiling.append(range(before.get(device, 0), count))
+
+    def _allocations(self) -> dict[int, int]:
+        in_use = [] if allocator.blind_spot() else devices.in_use()
+        return {device: self._allocator.counts(device)[0] for device in in_use}
+
+
+def _drained(log: deque[Any]) -> Iterator[Any]:
+    """Safe beside a collection that appends to it."""
+    while log:
+        yield log.popleft()

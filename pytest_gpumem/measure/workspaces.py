@@ -1,0 +1,87 @@
+"""cuBLAS's workspaces, which sit in torch's allocator: one for each thread and stream."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pytest_gpumem.measure import devices
+from pytest_gpumem.startup import patches
+
+_CLEAR = "_cuda_clearCublasWorkspaces"
+_SIZE_GETTERS = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
+# For a torch that has no getters, from its CublasHandlePool.cpp.
+_USUAL_SIZES = {8_519_680, 32 << 20, 1 << 20}
+
+
+@functools.cache
+def instance() -> Workspaces:
+    """The one for this process, until its patches are undone."""
+    patches.GRAPHS.on_undo(instance.cache_clear)
+    return Workspaces()
+
+
+class Workspaces:
+    def __init__(self) -> None:
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        graph_class = torch.cuda.CUDAGraph
+        patches.GRAPHS.wrap(graph_class, "capture_begin", self._capture_begin)
+        patches.GRAPHS.wrap(graph_class, "capture_end", self._capture_end)
+        patches.GRAPHS.wrap(graph_class, "reset", self._reset)
+        patches.GRAPHS.wrap(torch._C, _CLEAR, self._clear)
+        if devices.has_started():
+            kinds = [graph_class]
+            for kind in kinds:  # it grows meanwhile
+                kinds += kind.__subclasses__()
+            self._graphs.update(o for o in gc.get_referrers(*kinds) if type(o) in kinds)
+
+    @property
+    def held_by_graph(self) -> bool:
+        """A live graph may have a workspace's address in it, so none may be freed."""
+        return bool(self._graphs)
+
+    def free(self) -> bool:
+        """False if this torch offers no way to."""
+        if clear := getattr(torch._C, _CLEAR, None):
+            clear()
+        return clear is not None
+
+    def sizes(self) -> set[int]:
+        """By which to know those that cannot be freed. Ask only once a context is open."""
+        getters = [getattr(torch._C, name, None) for name in _SIZE_GETTERS]
+        if not all(getters) or not (in_use := devices.with_context()):
+            return _USUAL_SIZES
+        with devices.current(in_use[0]):
+            return {getter() for getter in getters if getter}
+
+    def _capture_begin(
+        self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._graphs.add(graph)
+        devices.captures.add(graph)
+        try:
+            begin(graph, *args, **kwargs)
+        except BaseException:
+            devices.captures.discard(graph)
+            raise
+
+    def _capture_end(self, end: Callable[..., None], graph: Any) -> None:
+        try:
+            end(graph)
+        finally:
+            devices.captures.discard(graph)
+
+    def _reset(self, reset: Callable[..., None], graph: Any) -> None:
+        reset(graph)
+        self._graphs.discard(graph)
+        devices.captures.discard(graph)
+
+    def _clear(self, clear: Callable[[], None]) -> None:
+        """`torch.compile` clears them after each capture. No graph can use those made later."""
+        clear()
+        self._graphs &= devices.captures
