@@ -6,7 +6,7 @@ Importing this package changes nothing and imports no torch; `activate` starts a
 from pytest_gpumem.simulator.catalogue import Card
 from pytest_gpumem.simulator.command import exec_simulated
 from pytest_gpumem.simulator.errors import SimulatorError
-from pytest_gpumem.simulator.faults import hide_from_nvml, inject_error
+from pytest_gpumem.simulator.faults import hide_from_nvml, inject_error, lag, lazy_kernels
 from pytest_gpumem.simulator.simulation import Simulation, activate, active, without_simulation
 
 __all__ = [
@@ -18,5 +18,7 @@ __all__ = [
     "exec_simulated",
     "hide_from_nvml",
     "inject_error",
+    "lag",
+    "lazy_kernels",
     "without_simulation",
 ]

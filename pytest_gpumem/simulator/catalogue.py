@@ -48,6 +48,8 @@ class Card:
     context_bytes: int = 416 * MiB
     """What each process pays for its CUDA context on the card."""
     peer_access: bool = False
+    old_driver: bool = False
+    """The driver is too old for torch: NVML lists the card, and CUDA cannot start."""
 
     @property
     def multiprocessor_limits(self) -> tuple[int, int, int]:
@@ -169,4 +171,5 @@ _FIELDS: dict[str, Callable[[object], Any]] = {
     # NVML lists a process for the memory that it holds, so a context cannot be free.
     "context_bytes": _size(1, TiB),
     "peer_access": _flag,
+    "old_driver": _flag,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pytest_gpumem.data.sizes import parse_size
 from pytest_gpumem.simulator.native import library
 
 
@@ -18,6 +19,30 @@ def hide_from_nvml() -> Iterator[None]:
         library().gpumem_hide_from_nvml(before)
 
 
-def inject_error() -> None:
-    """Break CUDA for the rest of this process's life, as an illegal memory access does."""
-    library().gpumem_inject_error()
+def inject_error(*, in_destructors: bool = False) -> None:
+    """Break CUDA for the rest of this process's life, as an illegal memory access does.
+
+    With `in_destructors`, freeing a tensor that another stream has used fails too, as on a real
+    card. torch cannot raise from there, and aborts the process.
+    """
+    library().gpumem_inject_error(in_destructors)
+
+
+@contextmanager
+def lag() -> Iterator[None]:
+    """Act as a busy GPU: queued work stays pending until something waits for it."""
+    library().gpumem_lag(1)
+    try:
+        yield
+    finally:
+        library().gpumem_lag(-1)
+
+
+@contextmanager
+def lazy_kernels(size: int | str = "2 MiB") -> Iterator[None]:
+    """Charge `size` outside torch, for good, at each kernel's first launch on a card."""
+    before = library().gpumem_set_kernel_bytes(parse_size(size))
+    try:
+        yield
+    finally:
+        library().gpumem_set_kernel_bytes(before)

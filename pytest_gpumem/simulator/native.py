@@ -19,10 +19,12 @@ _REPLACED = re.compile(r"lib(cuda|cudart|nvidia-ml)([-.][0-9a-f]{8})?\.so[.0-9]*
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "gpumem_device_range": (ctypes.c_int, [ctypes.c_void_p] * 3),
     "gpumem_hide_from_nvml": (ctypes.c_int, [ctypes.c_int]),
-    "gpumem_inject_error": (None, []),
+    "gpumem_inject_error": (None, [ctypes.c_int]),
+    "gpumem_lag": (None, [ctypes.c_int]),
     "gpumem_ledger_address": (ctypes.c_char_p, []),
     "gpumem_set_architecture": (None, [ctypes.c_int]),
     "gpumem_set_copy_limit": (None, [ctypes.c_size_t]),
+    "gpumem_set_kernel_bytes": (ctypes.c_size_t, [ctypes.c_size_t]),
 }
 
 _library: ctypes.CDLL | None = None
@@ -101,8 +103,8 @@ def _describe(card: Card, count: int) -> str:
     """The fields of `struct machine`, in order."""
     fields = (
         *(count, *card.capability, card.multiprocessors, *card.multiprocessor_limits),
-        *(card.l2_cache, int(card.peer_access), card.memory, card.driver_bytes),
-        *(card.context_bytes, card.name),
+        *(card.l2_cache, int(card.peer_access), int(card.old_driver), card.memory),
+        *(card.driver_bytes, card.context_bytes, card.name),
     )
     return " ".join(map(str, fields))
 

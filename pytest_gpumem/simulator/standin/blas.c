@@ -7,7 +7,8 @@ enum { NOT_INITIALIZED = 1, ALLOC_FAILED = 3, EXECUTION_FAILED = 13, NOT_SUPPORT
 struct handle { int math_mode, pointer_mode; cudaStream_t stream; };
 struct heuristic { uint64_t algorithm[8]; size_t workspace; int status; float waves; int reserved[4]; };
 
-int gpumem_blas_compute(void) { return launch() ? EXECUTION_FAILED : 0; }
+/* Each cuBLAS function counts as one kernel, known by where it calls this from. */
+int gpumem_blas_compute(void) { return launch_kernel(__builtin_return_address(0), UNKNOWN_STREAM) ? EXECUTION_FAILED : 0; }
 
 static int create(struct handle **out) { return (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED; }
 

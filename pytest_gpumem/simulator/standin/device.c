@@ -142,8 +142,13 @@ cudaError_t cudaRuntimeGetVersion(int *version) {
     return 0;
 }
 
-cudaError_t cudaDriverGetVersion(int *version) { return cudaRuntimeGetVersion(version); }
-CUresult cuDriverGetVersion(int *version) { return (int)cudaRuntimeGetVersion(version); }
+/* An old driver is of the previous major release, since minor releases are compatible. */
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = machine.old_driver ? CUDART_VERSION / 1000 * 1000 - 1000 : CUDART_VERSION;
+    return 0;
+}
+
+CUresult cuDriverGetVersion(int *version) { return (int)cudaDriverGetVersion(version); }
 
 /* Generated: the driver function that a program compiled against cuda.h means by each name. */
 extern const struct entry_point { const char *name; void *function; } gpumem_entry_points[];

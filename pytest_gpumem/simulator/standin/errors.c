@@ -2,6 +2,7 @@
 #include "standin.h"
 
 int sticky_error;
+static bool fails_destructors;
 static __thread int last_error;
 static __thread char refusal[256];
 
@@ -24,7 +25,13 @@ int refuse(const char *call, int status) {
 int refuse_runtime(const char *call) { return fail(refuse(call, cudaErrorNotSupported)); }
 const char *refusal_or(const char *fallback) { return *refusal ? refusal : fallback; }
 
-void gpumem_inject_error(void) { sticky_error = cudaErrorIllegalAddress; }
+void gpumem_inject_error(int in_destructors) {
+    sticky_error = cudaErrorIllegalAddress;
+    fails_destructors |= in_destructors;
+}
+
+/* For the calls that torch makes as it frees a tensor, where an error aborts the process. */
+int error_for_destructors(void) { return fails_destructors ? fail(sticky_error) : 0; }
 
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
 
@@ -41,6 +48,8 @@ static const struct description { int error; const char *name, *driver_name, *te
     ERROR(InvalidValue, INVALID_VALUE, "invalid argument"),
     ERROR(MemoryAllocation, OUT_OF_MEMORY, "out of memory"),
     ERROR(InitializationError, NOT_INITIALIZED, "initialization error"),
+    ERROR(InsufficientDriver, SYSTEM_DRIVER_MISMATCH, "CUDA driver version is insufficient for CUDA runtime version"),
+    ERROR(NotReady, NOT_READY, "device not ready"),
     ERROR(NoDevice, NO_DEVICE, "no CUDA-capable device is detected"),
     ERROR(InvalidDevice, INVALID_DEVICE, "invalid device ordinal"),
     ERROR(DeviceUninitialized, INVALID_CONTEXT, "invalid device context"),

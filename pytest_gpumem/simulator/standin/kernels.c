@@ -2,16 +2,21 @@
 #include "standin.h"
 
 static _Atomic uint64_t total_launches;
-static void *token[1]; /* stands for every module, library and kernel */
+static void *token[1]; /* stands for every module and library */
+static __thread cudaStream_t configured_stream;
 
 uint64_t launches(void) { return total_launches; }
 
-int launch(void) {
+int launch_kernel(const void *kernel, cudaStream_t stream) {
     TRY(enter());
+    TRY(load_kernel(kernel));
+    if (stream == UNKNOWN_STREAM || !capturing(stream)) lag_queue(stream);
     total_launches++;
     gpumem_values_launched();
     return 0;
 }
+
+int launch(void) { return launch_kernel(NULL, UNKNOWN_STREAM); }
 
 static int hand_out(void *handle) {
     *(void **)handle = token;
@@ -27,33 +32,41 @@ void __cudaRegisterVar(void) {}
 void __cudaRegisterManagedVar(void) {}
 void __cudaRegisterHostVar(void) {}
 char __cudaInitModule(void) { return 1; }
-int __cudaGetKernel(void **kernel) { return hand_out(kernel); }
-int __cudaLaunchKernel(void) { return launch(); }
-int __cudaLaunchKernel_ptsz(void) { return launch(); }
-int __cudaPushCallConfiguration(void) { return 0; }
+int __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch_kernel(kernel, stream); }
+int __cudaLaunchKernel_ptsz(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch_kernel(kernel, stream); }
+
+int __cudaGetKernel(const void **kernel, const void *host_function) {
+    *kernel = host_function;
+    return 0;
+}
+
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    configured_stream = stream;
+    return 0;
+}
 
 int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, cudaStream_t *stream) {
     *grid = *block = (dim3){1, 1, 1};
     *shared = 0;
-    *stream = NULL;
+    *stream = configured_stream;
     return 0;
 }
 
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch(); }
-cudaError_t cudaLaunchCooperativeKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch(); }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *configuration, const void *kernel, void **arguments) { return launch(); }
-CUresult cuLaunchKernelEx(const CUlaunchConfig *configuration, CUfunction kernel, void **arguments, void **extra) { return launch(); }
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch_kernel(kernel, stream); }
+cudaError_t cudaLaunchCooperativeKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) { return launch_kernel(kernel, stream); }
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *configuration, const void *kernel, void **arguments) { return launch_kernel(kernel, configuration->stream); }
+CUresult cuLaunchKernelEx(const CUlaunchConfig *configuration, CUfunction kernel, void **arguments, void **extra) { return launch_kernel(kernel, configuration->hStream); }
 
 CUresult cuLaunchKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-    unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments, void **extra) { return launch(); }
+    unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments, void **extra) { return launch_kernel(kernel, stream); }
 
 CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-    unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments) { return launch(); }
+    unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments) { return launch_kernel(kernel, stream); }
 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return hand_out(module); }
 CUresult cuModuleLoadData(CUmodule *module, const void *image) { return hand_out(module); }
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options, void **values) { return hand_out(module); }
-CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) { return hand_out(kernel); }
+CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) { return (*kernel = malloc(1)) ? 0 : CUDA_ERROR_OUT_OF_MEMORY; }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 
 /* Only kernels read these. */

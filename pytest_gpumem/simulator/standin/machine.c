@@ -25,10 +25,10 @@ static void after_fork(void) {
 __attribute__((constructor)) static void start(void) {
     const char *text = getenv("PYTEST_GPUMEM_MACHINE");
     struct machine m;
-    if (!text || 13 != sscanf(text, "%d %d %d %d %d %d %d %d %d %zu %zu %zu %95[^\n]", &m.cards,
+    if (!text || 14 != sscanf(text, "%d %d %d %d %d %d %d %d %d %d %zu %zu %zu %95[^\n]", &m.cards,
             &m.major, &m.minor, &m.multiprocessors, &m.threads_per_multiprocessor,
             &m.blocks_per_multiprocessor, &m.shared_per_multiprocessor, &m.l2_cache,
-            &m.peer_access, &m.memory, &m.driver_bytes, &m.context_bytes, m.name)
+            &m.peer_access, &m.old_driver, &m.memory, &m.driver_bytes, &m.context_bytes, m.name)
         || m.cards > MAX_CARDS)
         return;
     machine = m;
@@ -91,6 +91,7 @@ static int read_visible_devices(void) {
 }
 
 int initialise(void) {
+    if (machine.old_driver) return fail(cudaErrorInsufficientDriver);
     if (state == FRESH) {
         lock();
         if (state == FRESH) visible_count = read_visible_devices();

@@ -87,10 +87,14 @@ cudaError_t cudaMalloc(void **out, size_t size) {
 cudaError_t cudaMallocManaged(void **out, size_t size, unsigned flags) { return allocate(out, size, MANAGED); }
 cudaError_t cudaMallocHost(void **out, size_t size) { return allocate(out, size, PINNED); }
 cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags) { return allocate(out, size, PINNED); }
-cudaError_t cudaFree(void *start) { return release(start, false); }
 cudaError_t cudaFreeHost(void *start) { return release(start, true); }
 CUresult cuMemAlloc(CUdeviceptr *out, size_t size) { return (int)cudaMalloc((void **)out, size); }
-CUresult cuMemFree(CUdeviceptr start) { return release((void *)start, false); }
+CUresult cuMemFree(CUdeviceptr start) { return (int)cudaFree((void *)start); }
+
+cudaError_t cudaFree(void *start) {
+    if (start) lag_wait_for_device();
+    return release(start, false);
+}
 
 cudaError_t cudaHostRegister(void *start, size_t size, unsigned flags) {
     TRY(enter());
@@ -202,11 +206,12 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
     if (!width || !height) return 0;
     if (!in_bounds(to, (height - 1) * to_pitch + width) || !in_bounds(from, (height - 1) * from_pitch + width))
         return fail(cudaErrorInvalidValue);
-    if (capturing(stream)) return launch();
+    if (capturing(stream)) return launch_kernel(NULL, stream);
+    lag_queue(stream);
     if (gpumem_values_withholds(kind == cudaMemcpyDeviceToHost ? to : NULL, width)) return 0;
     bool skipped = width * height > copy_limit;
     announce(to, from, to_pitch == width ? width * height : width, skipped);
-    if (skipped) return launch();
+    if (skipped) return launch_kernel(NULL, stream);
     for (size_t row = 0; row < height; row++)
         memmove((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width);
     return 0;
@@ -214,7 +219,9 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
 
 cudaError_t cudaMemcpy2D(void *to, size_t to_pitch, const void *from, size_t from_pitch,
     size_t width, size_t height, enum cudaMemcpyKind kind) {
-    return cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, NULL);
+    TRY(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, NULL));
+    if (kind != cudaMemcpyDeviceToDevice) lag_wait(lag_end_of(NULL));
+    return 0;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
@@ -222,7 +229,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
-    return cudaMemcpyAsync(to, from, size, kind, NULL);
+    return cudaMemcpy2D(to, size, from, size, size, 1, kind);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size, cudaStream_t stream) {
@@ -236,10 +243,11 @@ cudaError_t cudaMemcpyPeer(void *to, int to_device, const void *from, int from_d
 cudaError_t cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream) {
     TRY(enter());
     if (!in_bounds(to, size)) return fail(cudaErrorInvalidValue);
-    if (capturing(stream)) return launch();
+    if (capturing(stream)) return launch_kernel(NULL, stream);
+    lag_queue(stream);
     if (gpumem_values_withholds(NULL, size)) return 0;
     announce(to, NULL, size, size > copy_limit);
-    if (size > copy_limit) return launch();
+    if (size > copy_limit) return launch_kernel(NULL, stream);
     memset(to, byte, size);
     return 0;
 }

@@ -58,7 +58,8 @@ const char *nvmlErrorString(int status) {
 }
 
 /* Programs parse these, so they have the form of a real release of the matching driver branch. */
-#define DRIVER_VERSION (CUDA_VERSION >= 13000 ? "580.0.0" : "575.0.0")
+#define OLD_DRIVER_VERSION (CUDA_VERSION >= 13000 ? "525.0.0" : "450.0.0")
+#define DRIVER_VERSION (machine.old_driver ? OLD_DRIVER_VERSION : CUDA_VERSION >= 13000 ? "580.0.0" : "575.0.0")
 
 int nvmlSystemGetDriverVersion(char *out, unsigned length) {
     TRY(ready());
@@ -68,7 +69,7 @@ int nvmlSystemGetDriverVersion(char *out, unsigned length) {
 int nvmlSystemGetNVMLVersion(char *out, unsigned length) {
     char version[32];
     TRY(ready());
-    snprintf(version, sizeof version, "%d.%s", CUDA_VERSION / 1000, DRIVER_VERSION);
+    snprintf(version, sizeof version, "%d.%s", CUDA_VERSION / 1000 - machine.old_driver, DRIVER_VERSION);
     return give_text(version, out, length);
 }
 

@@ -27,7 +27,7 @@
 /* machine.c */
 extern struct machine {
     int cards, major, minor, multiprocessors, threads_per_multiprocessor, blocks_per_multiprocessor;
-    int shared_per_multiprocessor, l2_cache, peer_access;
+    int shared_per_multiprocessor, l2_cache, peer_access, old_driver;
     size_t memory, driver_bytes, context_bytes;
     char name[96];
 } machine;
@@ -45,6 +45,7 @@ int card_bus(int card);
 
 /* errors.c */
 extern int sticky_error;
+int error_for_destructors(void);
 int fail(int error); /* records `error` for cudaGetLastError and returns it */
 int refuse(const char *call, int status);
 int refuse_quietly(const char *call, int status);
@@ -77,10 +78,25 @@ void pool_count(int device, int64_t change);
 
 /* streams.c */
 bool capturing(cudaStream_t stream);
+int device_of(cudaStream_t stream);
 int forbid_during_capture(void);
 
+/* lag.c */
+#define UNKNOWN_STREAM ((cudaStream_t)-1) /* work that may be on any stream of the current device */
+struct position { cudaStream_t stream; int device; uint64_t ticket; };
+void lag_queue(cudaStream_t stream);
+struct position lag_end_of(cudaStream_t stream);
+void lag_depend(cudaStream_t stream, struct position awaited);
+void lag_wait(struct position at);
+void lag_wait_for_device(void);
+int lag_query(struct position at); /* cudaErrorNotReady while the work up to there is pending */
+
+/* loading.c */
+int load_kernel(const void *kernel);
+
 /* kernels.c */
-int launch(void);
+int launch_kernel(const void *kernel, cudaStream_t stream);
+int launch(void); /* work whose kernel and stream are not known */
 uint64_t launches(void);
 
 #pragma GCC visibility pop

@@ -1,15 +1,16 @@
-/* Streams, events and graph capture. Work is finished as soon as it is queued.
+/* Streams, events and graph capture. Work is finished as soon as it is queued (but see lag.c).
  * Capture keeps CUDA's rules, so code that cannot be captured on a real GPU fails here too. */
 #include "standin.h"
 
 struct CUgraph_st { size_t nodes; };
-struct CUstream_st { unsigned flags; int priority; unsigned long long capture; };
-struct CUevent_st { unsigned flags; bool recorded; double milliseconds; unsigned long long capture; };
+struct CUstream_st { unsigned flags; int priority, device; unsigned long long capture; };
+struct CUevent_st { unsigned flags; bool recorded; double milliseconds; unsigned long long capture; struct position position; };
 
 /* Streams and events name a capture by its id, which stops matching once it has ended. */
 static struct capture {
     unsigned long long id;
     cudaStream_t origin;
+    int device;
     enum cudaStreamCaptureMode mode;
     const void *thread;
     bool invalidated;
@@ -22,6 +23,8 @@ static _Atomic int open_captures;
 static __thread enum cudaStreamCaptureMode thread_mode; /* its address identifies the thread */
 
 static bool is_default(cudaStream_t stream) { return (uintptr_t)stream <= (uintptr_t)cudaStreamPerThread; }
+
+int device_of(cudaStream_t stream) { return is_default(stream) ? current_device : stream->device; }
 
 static struct capture *capture_with(unsigned long long id) {
     if (id) EACH_CAPTURE(capture) if (capture->id == id) return capture;
@@ -59,7 +62,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int priority) {
     TRY(enter());
     if (!(*out = malloc(sizeof **out))) return fail(cudaErrorMemoryAllocation);
-    **out = (struct CUstream_st){flags, priority};
+    **out = (struct CUstream_st){flags, priority, current_device};
     return 0;
 }
 
@@ -82,17 +85,34 @@ cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) {
     return 0;
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+static int check_stream(cudaStream_t stream) {
     struct capture *capture = capture_of(stream);
     return capture ? invalidate(capture, cudaErrorStreamCaptureUnsupported) : enter();
 }
 
-cudaError_t cudaDeviceSynchronize(void) {
-    TRY(forbid_during_capture());
-    return enter();
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    TRY(check_stream(stream));
+    lag_wait(lag_end_of(stream));
+    return 0;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    TRY(check_stream(stream));
+    return lag_query(lag_end_of(stream));
+}
+
+/* This waits for every stream, so it spoils each capture on the device, whatever its thread or mode. */
+cudaError_t cudaDeviceSynchronize(void) {
+    int status = 0;
+    if (open_captures) EACH_CAPTURE(capture)
+        if (capture->id && capture->device == current_device) status = invalidate(capture, cudaErrorStreamCaptureUnsupported);
+    TRY(status);
+    TRY(forbid_during_capture());
+    TRY(enter());
+    lag_wait_for_device();
+    return 0;
+}
+
 CUresult cuStreamSynchronize(CUstream stream) { return (int)cudaStreamSynchronize(stream); }
 CUresult cuCtxSynchronize(void) { return (int)cudaDeviceSynchronize(); }
 
@@ -104,7 +124,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void 
 }
 
 cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback, void *data, unsigned flags) {
-    TRY(cudaStreamSynchronize(stream));
+    TRY(check_stream(stream));
     callback(stream, cudaSuccess, data);
     return 0;
 }
@@ -130,9 +150,10 @@ static double now(void) {
     return launches() + ++readings / 1024.0;
 }
 
-/* No sticky error surfaces here: torch records events in destructors, where it would abort. */
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
     if (!event) return fail(cudaErrorInvalidResourceHandle);
+    TRY(error_for_destructors());
+    event->position = lag_end_of(stream);
     event->milliseconds = now();
     event->recorded = true;
     event->capture = capturing(stream) && !(flags & cudaEventRecordExternal) ? stream->capture : 0;
@@ -141,18 +162,29 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return cudaEventRecordWithFlags(event, stream, 0); }
 
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+static int check_event(cudaEvent_t event) {
     if (!event) return fail(cudaErrorInvalidResourceHandle);
     struct capture *capture = capture_with(event->capture);
     if (capture) return invalidate(capture, cudaErrorCapturedEvent);
     return sticky_error ? fail(sticky_error) : 0;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return cudaEventSynchronize(event); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    TRY(check_event(event));
+    lag_wait(event->position);
+    return 0;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    TRY(check_event(event));
+    return lag_query(event->position);
+}
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
     if (!start || !end || !start->recorded || !end->recorded || (start->flags | end->flags) & cudaEventDisableTiming)
         return fail(cudaErrorInvalidResourceHandle);
+    TRY(lag_query(start->position));
+    TRY(lag_query(end->position));
     *milliseconds = end->milliseconds - start->milliseconds;
     return 0;
 }
@@ -161,6 +193,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
     if (!event) return fail(cudaErrorInvalidResourceHandle);
     if (!is_default(stream) && capture_with(event->capture)) stream->capture = event->capture;
+    lag_depend(stream, event->position);
     return 0;
 }
 
@@ -181,7 +214,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     if (graph) EACH_CAPTURE(capture) {
         if (capture->id) continue;
         stream->capture = ++last_id;
-        *capture = (struct capture){last_id, stream, mode, &thread_mode, false, launches(), graph};
+        *capture = (struct capture){last_id, stream, stream->device, mode, &thread_mode, false, launches(), graph};
         open_captures++;
         break;
     }
@@ -257,4 +290,4 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
     return 0;
 }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) { return launch(); }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) { return launch_kernel(NULL, stream); }
