@@ -82,6 +82,12 @@ def two_gpus():
 
 @pytest.fixture(autouse=True)
 def quick_collections():
-    """Spare the plugin's many collections a walk through all that this process has imported."""
+    """Spare the runs' full collections a walk through all that this process has imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def nothing_frozen(quick_collections):
+    """As in a user's process, where the plugin itself sets the older objects aside."""
+    gc.unfreeze()

@@ -12,6 +12,8 @@ from pytest_gpumem import simulator
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
+UPDATE, STRICT, COMPLETE = "--gpumem-update-baselines", "--gpumem-strict", "--gpumem-complete"
+
 PYTHON = Path(sys.executable).name
 
 PRELUDE = """\
@@ -75,6 +77,11 @@ class Suite:
 
 def checks_failed(test):
     return [failure["check"] for failure in test["failures"]]
+
+
+def failed(run):
+    """The names of the tests and rows with a breach."""
+    return {name for name, test in run.tests.items() if test["failures"]}
 
 
 def phase(test, name):

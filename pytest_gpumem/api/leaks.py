@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_gpumem.measure.steps import Tally
 
 _WINDOWS_WHEN_NOISY = 4
+_WINDOWS_WHILE_LOADING = 8
 _FIND_IT = "Find what each call leaves behind. If it is a cache that fills slowly, raise warmup."
 
 
@@ -113,6 +114,7 @@ def _growing(
     """Call `fn` until it can be told which levels keep growing, and return those."""
     __tracebackhide__ = True
     series: _Series = {}
+    allowance = recording.non_torch_allowance
 
     def read() -> None:
         recording.meter.settle()
@@ -131,6 +133,9 @@ def _growing(
         """Reserved memory and garbage settle late in healthy code, and earn no more calls."""
         return [levels for (watched, _), levels in series.items() if watched in _ALWAYS]
 
+    def rested(levels: list[int]) -> bool:
+        return max(levels[-2 * window :]) <= max(levels[: -2 * window], default=0)
+
     read()
     repeat(repeats)
     window = max(repeats, growth.NOISY_WINDOW)
@@ -139,7 +144,17 @@ def _growing(
     if noisy := next(filter(growth.is_noisy, deciding()), None):
         repeat(_WINDOWS_WHEN_NOISY * window - (len(noisy) - 1))
 
+    # A real card loads kernels as they are first used, which looks like a leak until it stops.
+    outside = [levels for (watched, _), levels in series.items() if watched.figure == "non_torch"]
+    loading = [each for each in outside if growth.keeps_growing(each)] * bool(allowance)
+    for _ in range(_WINDOWS_WHILE_LOADING):
+        if not any(each[-1] - each[0] <= allowance and not rested(each) for each in loading):
+            break
+        repeat(window)
+
     def grows(levels: list[int]) -> bool:
+        if any(levels is each for each in loading):
+            return not rested(levels)
         if growth.is_noisy(levels):
             return len(levels) > 2 * window and growth.outgrows_its_noise(levels, window)
         if paused and growth.may_only_pause(levels[: repeats + 1]):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pytest_gpumem.api import in_child
 from pytest_gpumem.checks import table
 from pytest_gpumem.checks.failure import Findings
 from pytest_gpumem.checks.keywords import resolve_estimate
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, non_torch_allowance: int) -> None:
         self.spec = spec
+        self.non_torch_allowance = non_torch_allowance
         test = Section(WHOLE_TEST, Measurement(), spec.keywords)
         self.attempt = Attempt(spec.identity, test, spec.gpus)
         self.whole: OpenSection | None = None
@@ -31,6 +33,7 @@ class Recording:
         self._meter: Meter | None = None  # while running
         self._inner: list[OpenSection] = []
         self._names: dict[str, int] = {}
+        self._child_phases_taken: dict[SectionId, int] = {}
 
     def start(self, meter: Meter) -> None:
         keywords = self.spec.keywords
@@ -81,6 +84,18 @@ class Recording:
             for each in measurements
         ]
 
+    def _add_child_phases(self) -> None:
+        """Take over the phases that children have ended since the last call."""
+        keywords, test = table.inherited(self.spec.keywords), self.attempt.test
+        for section in (*self.attempt.fixtures, test):
+            taken = self._child_phases_taken.get(section.id, 0)
+            self._child_phases_taken[section.id] = len(section.measurement.child_phases)
+            prefix = "" if section is test else f"fixture {section.id.name}/"
+            new = section.measurement.child_phases[taken:]
+            for phase in sorted(new, key=lambda phase: phase.measurement.started):
+                name = self.unique_name(prefix + phase.measurement.name)
+                self.attempt.phases.append(in_child.section_of(phase, name, keywords))
+
     def look_for_unused_graphs(self, section: OpenSection | None) -> None:
         """Slow, so asked only once a check has failed, and while the tensors are still alive."""
         trace = section.trace if section else None
@@ -92,6 +107,7 @@ class Recording:
         if self._meter and self.whole:
             self._meter.peek(self.whole)
             self.attempt.card_names = self._meter.card_names()
+            self._add_child_phases()
 
     def finish(self) -> None:
         meter, self._meter = self._meter, None
@@ -103,6 +119,7 @@ class Recording:
                 meter.abandon(section)
             meter.close(self.whole)
             self.attempt.card_names = meter.card_names()
+            self._add_child_phases()
 
     def abandon(self) -> None:
         meter, self._meter = self._meter, None

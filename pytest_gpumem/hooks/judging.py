@@ -24,12 +24,16 @@ class Judging:
         self._settings = settings
         self._store = store
 
+    @property
+    def non_torch_allowance(self) -> int:
+        if self._settings.non_torch_allowance is not None:
+            return self._settings.non_torch_allowance
+        return 0 if simulator.active() else _REAL_NON_TORCH_ALLOWANCE
+
     @functools.cached_property
     def policy(self) -> Policy:
         """Made at the first measured test, by when torch has been imported."""
-        allowance = self._settings.non_torch_allowance
-        if allowance is None:
-            allowance = 0 if simulator.active() else _REAL_NON_TORCH_ALLOWANCE
+        allowance = self.non_torch_allowance
         facts = dict(environment.describe())
         for more in self._config.hook.pytest_gpumem_environment(config=self._config):
             facts |= {str(name): str(value) for name, value in more.items()}

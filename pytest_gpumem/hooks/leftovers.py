@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import sys
 import traceback
 from types import TracebackType
 
@@ -28,16 +26,6 @@ def release(item: pytest.Item, tracebacks: list[TracebackType]) -> None:
     if owner and isinstance(getattr(method, "__self__", None), owner):
         vars(item).pop("_instance", None)
         vars(item)["_obj"] = None
-
-
-def keep_for_ever(*objects: object) -> None:
-    """Hold on to `objects`, and the last traceback, even while Python shuts down."""
-    kept = [
-        objects,
-        [getattr(each, "funcargs", None) for each in objects],
-        vars(sys).get("last_value"),
-    ]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 def _clear_locals(head: TracebackType) -> None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Generator
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pytest
 
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.fixture import GpuMem
+from pytest_gpumem.api.in_child import ChildGpuMem
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.checks.failure import Failure, Findings
@@ -24,12 +26,12 @@ from pytest_gpumem.data.results import Outcome
 from pytest_gpumem.hooks import simulated_values, snapshots, unsteady
 from pytest_gpumem.hooks.instruments import Instruments
 from pytest_gpumem.hooks.judging import Judging
-from pytest_gpumem.hooks.leftovers import keep_for_ever, release
+from pytest_gpumem.hooks.leftovers import release
 from pytest_gpumem.judge import explain
 from pytest_gpumem.judge.result import result_of
 from pytest_gpumem.judge.verdict import Judgement, Preview, judge, preview
+from pytest_gpumem.measure.children import hook
 from pytest_gpumem.measure.tracebacks import drop_last_traceback
-from pytest_gpumem.parallel import cuda
 from pytest_gpumem.simulator.values import events, restart_budget
 
 _NOT_MARKED = "pytest_gpumem.current() works only inside a test that has the gpumem marker"
@@ -49,6 +51,7 @@ class _Run:
     stage: Literal["setup", "call", "called", "teardown"] = "setup"
     outcome: Outcome = "passed"
     """What pytest has shown."""
+    pid: int = dataclasses.field(default_factory=os.getpid)
     preview: Preview | None = None
     judgement: Judgement | None = None
     tracebacks: list[TracebackType] = dataclasses.field(default_factory=list)
@@ -66,8 +69,14 @@ class Runner:
         self._instruments = instruments
         self._judging = judging
         self._run: _Run | None = None
+        self._pid = os.getpid()
         outer, Runner.current = Runner.current, self
         config.add_cleanup(lambda: setattr(Runner, "current", outer))
+
+    @property
+    def runs_a_test_here(self) -> bool:
+        """A test's fork inherits this object, and is a child all the same."""
+        return self._pid == os.getpid() or bool(self._run and self._run.pid == os.getpid())
 
     def gpumem(self, item: pytest.Item | None = None) -> GpuMem:
         """The running test's object.
@@ -166,7 +175,7 @@ class Runner:
         return report
 
     def _begin(self, item: pytest.Item) -> _Run:
-        recording = Recording(spec := spec_of(item))
+        recording = Recording(spec := spec_of(item), self._judging.non_torch_allowance)
         announcer = Announcer(recording, self._settings)
         gpumem = GpuMem(recording, announcer, Progress(self._config))
         run = self._run = _Run(item, recording, announcer, gpumem, events.checkpoint())
@@ -226,11 +235,7 @@ class Runner:
         if wide := self._instruments.wide_fixtures:
             wide.end_teardown()
         self._attach_fixtures(run)
-        # After a sticky error, freeing a pinned or `record_stream` tensor aborts the process.
-        if run.outcome != "passed" and cuda.sticky_error():
-            keep_for_ever(run.item, run.tracebacks)
-        else:
-            release(run.item, run.tracebacks)
+        release(run.item, run.tracebacks)
         try:
             run.item.ihook.pytest_gpumem_release(item=run.item)
         finally:
@@ -296,8 +301,13 @@ class Runner:
 
 
 def current() -> GpuMem:
-    """The `gpumem` fixture's object, for marked tests that cannot take fixtures."""
+    """The `gpumem` fixture's object, for marked tests that cannot take fixtures.
+
+    In a test's child process it offers `phase` alone.
+    """
     __tracebackhide__ = True
+    if hook.is_tracked() and not (Runner.current and Runner.current.runs_a_test_here):
+        return cast(GpuMem, ChildGpuMem())
     if Runner.current is None:
         raise pytest.UsageError(_NOT_MARKED)
     return Runner.current.gpumem()

@@ -21,10 +21,6 @@ def wall_microseconds() -> int:
     return _Real.time_ns() // 1000
 
 
-def cpu_of_this_thread() -> float:
-    return _Real.thread_time()
-
-
 def cpu_of_other_threads() -> float:
     return _Real.process_time() - _Real.thread_time()
 

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 _calls: Any = torch._C
 _cuda: Any = torch.cuda
+_backend = getattr(torch.distributed, "get_backend", str)
 _current_stream = torch.cuda.current_stream
-_in_process_group = getattr(torch.distributed, "is_initialized", bool)
+in_process_group: Callable[[], bool] = getattr(torch.distributed, "is_initialized", bool)
 
 captures: weakref.WeakSet[Any] = weakref.WeakSet()
 """The graphs that any thread is capturing. Waiting for the card would end them all."""
@@ -71,6 +72,10 @@ def current(device: int) -> Iterator[None]:
         _calls._cuda_maybeExchangeDevice(previous)
 
 
+def uses_nccl() -> bool:
+    return in_process_group() and "nccl" in _backend()
+
+
 def sticky_error() -> str | None:
     """The error that has broken CUDA for the rest of this process's life, if any."""
     for device in [] if broken else with_context():
@@ -108,7 +113,7 @@ def _is_capturing() -> bool:
 
 def _wait() -> None:
     """A receive that waits for another rank would hold up a wait for the whole card for ever."""
-    if _in_process_group():
+    if in_process_group():
         _current_stream().synchronize()
     else:
         _calls._cuda_synchronize()

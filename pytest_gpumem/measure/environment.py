@@ -13,6 +13,7 @@ _SETTINGS = (
     "CUBLASLT_WORKSPACE_SIZE",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_HIP_ALLOC_CONF",
 )
 
 
@@ -21,7 +22,8 @@ def describe() -> dict[str, str]:
     """Installed rather than imported versions, so that the order of tests does not show."""
     found = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
     if torch := sys.modules.get("torch"):
-        found |= {"torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
+        toolkit = "hip" if getattr(torch.version, "hip", None) else "cuda"
+        found |= {"torch": str(torch.__version__), toolkit: str(getattr(torch.version, toolkit))}
     for name in _LIBRARIES:
         try:
             found[name] = metadata.version(name)

@@ -85,6 +85,12 @@ class History:
         self.restart(self._wanted, self._with_frames)
         return log
 
+    def latest_events(self) -> list[Event]:
+        """The last allocation or free on each device, left in the history."""
+        traces = snapshot()["device_traces"] if self._recording else []
+        moves = ([event for event in events if level_change(event)] for events in traces)
+        return [events[-1] for events in moves if events]
+
     @property
     def is_theirs(self) -> bool:
         return self._theirs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.results import TraceData
@@ -50,6 +50,14 @@ class ProcessFigures:
     notes: list[str]
 
 
+class ChildPhase(NamedTuple):
+    """A phase that a child opened itself."""
+
+    measurement: Measurement
+    keywords: dict[str, Any]
+    """As the child gave them."""
+
+
 @dataclass
 class Measurement:
     """A test's or phase's figures. Each attribute is the worst device's; `devices` has them all.
@@ -77,6 +85,7 @@ class Measurement:
     """Per device, those of each process that allocated or freed there."""
     held_before: Mapping[Key, int] = field(default_factory=dict, repr=False, compare=False)
     """For a test or a fixture: the blocks that earlier ones had left, as it began."""
+    child_phases: list[ChildPhase] = field(default_factory=list, repr=False)
     rise_while_building: int = field(default=0, repr=False)
     """For an import or an unmarked test, whose `peak` is not measured: a bound on it."""
 

@@ -19,6 +19,7 @@ from pytest_gpumem.measure.section import OpenSection, Seen
 from pytest_gpumem.measure.settling import Levels
 
 OLD_GARBAGE = "garbage older than the test was freed, which lowers residual"
+UNWAITED = "residual may include the tensors of NCCL collectives that were never waited for"
 
 _WORTH_EMPTYING_FOR = 32 * MiB
 
@@ -175,6 +176,9 @@ class Meter:
     def _note_what_lingers(self, section: OpenSection) -> None:
         if section.swept_older_garbage:
             section.notes[OLD_GARBAGE] = None
+        left = any(tally.level > 0 for tally in section.tallies.values())
+        if left and section.needs.whole_test and devices.uses_nccl():
+            section.notes[UNWAITED] = None
         for device, then in allocator.instance().emptied.items():
             now = self._probe.reading(device)
             freed_since = min(then.requested - now.requested, now.reserved - now.requested)

@@ -44,7 +44,7 @@ def visible_cards(selection: str | None) -> list[Card] | None:
             handles = list(_select(handles, selection))
         # CUDA shows a partitioned card as its first instance.
         handles = [next(_mig_instances(handle), handle) for handle in handles]
-        return [Card(pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetUUID(h)[4:]) for h in handles]
+        return [Card(_name(handle), _uuid(handle)) for handle in handles]
     except pynvml.NVMLError:
         return None
 
@@ -95,12 +95,24 @@ def _parse(listing: bytes, count: int) -> dict[int, int | None]:
 @functools.cache
 def _handle(uuid: str) -> Any:
     if available():
-        for prefix in ("GPU-", "MIG-"):
+        for prefix in ("GPU-", "MIG-", ""):
             try:
                 return pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
             except pynvml.NVMLError:
                 continue
     return None
+
+
+def _name(handle: Any) -> str:
+    try:
+        return str(pynvml.nvmlDeviceGetName(handle))
+    except UnicodeDecodeError:  # driver 555 under WSL2
+        return "a card with an unreadable name"
+
+
+def _uuid(handle: Any) -> str:
+    """A Jetson's has no prefix."""
+    return str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-").removeprefix("MIG-")
 
 
 def _whole_cards() -> list[Any]:

@@ -66,6 +66,7 @@ class Probe:
         self._guest = guest
         self._recording = self._tracing = False
         self._last: Readings = {}
+        self._history_start: dict[int, tuple[int, int]] = {}  # the allocations and frees before it
         self._at_rest = True
         self._bare = True  # no workspace or pending free was left at the last cut
         self._kept_workspaces: dict[int, set[int]] = {}  # the addresses on each device
@@ -83,6 +84,7 @@ class Probe:
             self._recording, self._tracing = wanted
             if self._owns_history:
                 self._history.restart(*wanted)
+                self._note_history_start()
         if needs.non_torch:
             self.non_torch.watch_for_first_context()
         else:
@@ -175,6 +177,11 @@ class Probe:
     def activity_at_last_cut(self) -> object:
         return _counts(self._last)
 
+    def may_be_inside_cublas(self) -> bool:
+        """Whether the last that happened on some device is the allocation of a workspace."""
+        sizes, latest = self._workspaces.sizes(), self._history.latest_events()
+        return any(event["action"] == "alloc" and event["size"] in sizes for event in latest)
+
     def at_rest(self) -> bool:
         """Whether settling would be in vain, since nothing has happened after the last time."""
         return self._at_rest and self.activity() == _counts(self._last)
@@ -183,6 +190,13 @@ class Probe:
     def _owns_history(self) -> bool:
         """There is one history, and a pytest that is itself a measured child needs it more."""
         return not (self._guest and Probe._host_pid == os.getpid())
+
+    def _note_history_start(self) -> None:
+        """Not the last reading's counts: another thread may have allocated since."""
+        if self._recording:
+            self._history_start = {
+                d: (now.allocations, now.frees) for d, now in self._look().items()
+            }
 
     def _look(self) -> Readings:
         in_use = [] if allocator.blind_spot() else devices.in_use()
@@ -210,11 +224,11 @@ class Probe:
             if thorough(levels_of(settling.readings)):
                 self._collector.collect_all()
 
-        had_graph = self._workspaces.held_by_graph
+        had_graph, has_worked = self._workspaces.held_by_graph, moved or not self._at_rest
         if self._guest and levels != clean:
             settling.collect(clean, partial(collector.collect, 0), collector.collect)
         # New garbage can hide behind older memory that was freed, so look whenever it is cheap.
-        elif levels != clean or (moved and self._collector.is_cheap and not self._guest):
+        elif levels != clean or (has_worked and self._collector.is_cheap and not self._guest):
             settling.collect(clean, self._collector.collect_recent, collect_older)
         if had_graph and not self._workspaces.held_by_graph:
             settling.free_workspaces()
@@ -222,10 +236,12 @@ class Probe:
     def _add_steps(self, cut: Cut, start: Readings, settling: Settling) -> None:
         if self._guest and not devices.has_started():
             return
+        history_start = self._history_start
         events = {d: now.events - start.get(d, UNUSED).events for d, now in self._last.items()}
         pauses = self._interludes.take() if self._owns_history else {}
         if any(events.values()) and self._recording:
             cut.log = self._history.drain(max(events.values()))
+            self._note_history_start()
         elif any(events.values()):
             cut.log = history.Log({}, [], "it is a pytest that measures its own tests")
         for device, card in enumerate(cards.visible()):
@@ -247,7 +263,8 @@ class Probe:
             if cut.log and events.get(device) and cut.log.gap:
                 self._make_do(cut, device, settling, pauses.get(device))
             elif cut.log and events.get(device):
-                self._replay(cut, cut.log, device, before, settling, pauses.get(device))
+                counts = history_start.get(device, (0, 0))
+                self._replay(cut, cut.log, device, counts, settling, pauses.get(device))
             if settling.workspaces:
                 self._kept_workspaces.pop(device, None)
 
@@ -268,7 +285,7 @@ class Probe:
         cut: Cut,
         log: history.Log,
         device: int,
-        before: Reading,
+        counts: tuple[int, int],
         settling: Settling,
         pauses: Interludes | None,
     ) -> None:
@@ -280,8 +297,7 @@ class Probe:
             {} if self._bare or "residual" in cut.unknown else self._unfreed(device, events)
         )
         boundary = Boundary(
-            before.allocations,
-            before.frees,
+            *counts,
             settling.workspaces.get(device, _NOTHING_FREED).frees,
             settling.garbage.get(device, _NOTHING_FREED).frees,
             kept | newly_kept.keys(),

@@ -57,6 +57,7 @@ class OpenSection:
             if cut.log.gap:
                 self.notes[f"trace incomplete: {cut.log.gap}"] = None
         for contribution in contributions:
+            self.measurement.child_phases += contribution.phases
             for figure, why in contribution.unknown.items():
                 self.unknown.setdefault(figure, f"{contribution.process}: {why}")
         own = self._with_own_blocks(None, cut.steps, seen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 
 from pytest_gpumem.measure import cuda_start
@@ -16,6 +17,13 @@ def sticky_error() -> str | None:
     from pytest_gpumem.measure import devices
 
     return devices.sticky_error()
+
+
+def keep_every_tensor() -> None:
+    """Once CUDA is broken, freeing a pinned or `record_stream` tensor aborts the process, and no
+    report would be written. So none is freed, not even as Python shuts down."""
+    kept = [each for each in gc.get_objects() if type(each) is not tuple]  # one may be half built
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 def empty_cache() -> None:

@@ -55,6 +55,7 @@ class StickyErrors:
     def _just_broken(self, item: pytest.Item) -> Aftermath | None:
         if self._aftermath or not (error := cuda.sticky_error()):
             return None
+        cuda.keep_every_tensor()
         self._aftermath = Aftermath(item, error, self._settings.strict, self._recovery)
         item.config.pluginmanager.register(self._aftermath, "gpumem-aftermath")
         return self._aftermath

@@ -13,6 +13,7 @@ from pytest_gpumem import startup
 from pytest_gpumem.simulator import environment, native, torch_internals, values
 from pytest_gpumem.simulator.catalogue import Card, parse_spec
 from pytest_gpumem.simulator.errors import SimulatorError
+from pytest_gpumem.simulator.values import events
 from pytest_gpumem.startup import patches
 
 _VARIABLE = "PYTEST_GPUMEM_SIMULATION"
@@ -89,6 +90,7 @@ def join_parent() -> None:
     """Run as a Python child starts."""
     if _VARIABLE in os.environ:
         join(os.environ[_VARIABLE])
+        startup.note_sources.append(events.follow())
 
 
 def to_text(simulation: Simulation) -> str:

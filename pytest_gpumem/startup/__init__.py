@@ -13,7 +13,7 @@ from pytest_gpumem.startup import patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, MutableMapping, Sequence
+    from collections.abc import Callable, Iterable, MutableMapping, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 _HOOKS_VARIABLE = "PYTEST_GPUMEM_STARTUP"
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")  # noqa: PTH118, PTH120
 _ARGUMENTS_BEFORE_ENV = 10  # of subprocess.Popen
+
+
+note_sources: list[Callable[[], Iterable[str]]] = []
+"""Each gives what is new to say of this process's figures, for the test that started it."""
+
+
+def take_notes() -> list[str]:
+    return [note for source in note_sources for note in source()]
 
 
 def when_imported(

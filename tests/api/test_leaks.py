@@ -1,7 +1,9 @@
 """`gpumem.assert_no_leak`."""
 
+import re
+
 import pytest
-from support import checks_failed
+from support import checks_failed, failed, fresh_gpu
 
 from pytest_gpumem.checks.growth import keeps_growing
 
@@ -98,3 +100,76 @@ def test_a_leak_that_misses_a_call_is_not_taken_for_a_full_cache(suite):
     run.assert_outcomes(passed=9, failed=10)
     for name, test in run.tests.items():
         assert checks_failed(test) == (["leak"] if "leak" in name else [])
+
+
+def test_a_workspace_for_each_new_stream_is_a_leak(suite):
+    suite.write("""
+        @pytest.mark.parametrize("streams", [1, 2, 30])
+        def test_it(gpumem, streams):
+            x, pool = torch.ones(64, 64, device="cuda"), [torch.cuda.Stream() for _ in range(streams)]
+
+            def multiply():
+                pool.append(pool.pop(0))
+                with torch.cuda.stream(pool[0]):
+                    x @ x
+
+            gpumem.assert_no_leak(multiply)
+    """)
+    run = suite.run()
+    assert failed(run) == {"test_it[30]"}
+    assert "memory in cuBLAS workspaces on cuda:0 in the whole test grows by" in run.text
+
+
+@pytest.mark.parametrize(
+    ("figure", "faulty", "mended"),
+    [
+        ("reserved", "alloc(next(sizes))", "alloc(200)"),
+        ("collected", "cycle = [alloc(1)]; cycle.append(cycle)", "alloc(1)"),
+    ],
+)
+def test_other_growth_is_a_note_with_its_line_and_fails_on_request(suite, figure, faulty, mended):
+    allocation = 'torch.empty(MiB * {}, dtype=torch.uint8, device="cuda")'
+    faulty = re.sub(r"alloc\((next\(sizes\)|1)\)", lambda m: allocation.format(m[1]), faulty)
+    suite.write(f"""
+        import itertools
+
+        def faulty(sizes): {faulty}
+        def mended(sizes): {mended}
+
+        @pytest.mark.parametrize("also_gate", [[], [{figure!r}]], ids=["note", "gated"])
+        @pytest.mark.parametrize("step", [faulty, mended])
+        def test_it(gpumem, step, also_gate):
+            torch.cuda.empty_cache()
+            sizes = itertools.count(20, 20)
+            gpumem.assert_no_leak(lambda: step(sizes), also_gate=also_gate)
+    """)
+    run = suite.run("--gpumem-trace")
+    assert failed(run) == {"test_it[faulty-gated]"}
+    assert "test_it.py:15 in faulty" in run.tests["test_it[faulty-gated]"]["failures"][0]["message"]
+    [note] = run.tests["test_it[faulty-note]"]["notes"]
+    assert f"at test_it.py:15 in faulty; also_gate=['{figure}'] fails that" in note
+    assert run.tests["test_it[mended-note]"]["notes"] == []
+
+
+@pytest.mark.simulated
+def test_kernels_that_load_for_a_while_are_no_leak_and_a_small_leak_still_is(suite):
+    suite.write("""
+        import ctypes, itertools
+
+        @pytest.fixture(scope="module")
+        def x():
+            return torch.ones(8, device="cuda")
+
+        def test_loads(gpumem, x):
+            kernels = "abs acos asin atan ceil cos cosh erf erfc exp exp2 expm1 floor frac log"
+            names = itertools.cycle(kernels.split())
+            with pytest_gpumem.simulator.lazy_kernels():
+                gpumem.assert_no_leak(lambda: getattr(x, next(names))())
+
+        def test_leaks(gpumem, x):
+            malloc = ctypes.CDLL(None).cudaMalloc
+            gpumem.assert_no_leak(lambda: malloc(ctypes.byref(ctypes.c_void_p()), MiB // 2))
+    """)
+    run = suite.run_fresh(*fresh_gpu(), "-o", "gpumem_non_torch_allowance=128MiB")
+    assert failed(run) == {"test_leaks"}
+    assert run.tests["test_loads"]["non_torch"] >= 20 << 20

@@ -59,9 +59,10 @@ def test_files_are_per_model_quant_and_gpu(recorded):
 
 @pytest.mark.parametrize(
     ("variable", "edge", "outcome"),
-    [("PEAK", 102, "failed"), ("PHASE", 11, "failed"), ("LEAK", 1, "errors")],
+    # The phase's own_peak has the tighter tolerance: 2% of 10 MiB. tests/judge has the 1 MiB.
+    [("PEAK", 102, "failed"), ("PHASE", 10 + 209715 / MiB, "failed"), ("LEAK", 1, "errors")],
 )
-def test_the_tolerance_is_the_larger_of_two_percent_and_a_mib(
+def test_the_tolerance_is_the_larger_of_two_percent_and_a_floor(
     recorded, monkeypatch, variable, edge, outcome
 ):
     monkeypatch.setenv(variable, str(edge))

@@ -7,17 +7,21 @@ import dataclasses
 import os
 import signal
 import sys
+import threading
 from dataclasses import dataclass, field
 
+from pytest_gpumem import startup
 from pytest_gpumem.data.sizes import KiB, format_size
 from pytest_gpumem.measure import cards, devices
+from pytest_gpumem.measure.blocks import Inventory
 from pytest_gpumem.measure.children import naming, traces, wire
 from pytest_gpumem.measure.children.quiet import wait_until_quiet
 from pytest_gpumem.measure.children.threads import start_unseen
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.clock import now
-from pytest_gpumem.measure.measurement import Needs
+from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.probe import Cut, Probe
+from pytest_gpumem.measure.section import OpenSection, Seen
 from pytest_gpumem.measure.steps import Step
 
 BUSY = "it was still at work at a boundary, so its garbage and cuBLAS workspaces may be counted"
@@ -26,13 +30,26 @@ _SECONDS_BETWEEN_GLANCES = 0.02
 _A_FEW_SCALARS = KiB
 
 
+lock = threading.RLock()
+"""Held by whichever thread is measuring: the agent's, or the program's at one of its phases."""
+own_sections: list[OpenSection] = []
+"""The phases that the program has open."""
+
+_agents: dict[int, _Agent] = {}  # by process id, since a fork inherits its parent's
+
+
+def running() -> _Agent | None:
+    return _agents.get(os.getpid())
+
+
 def start(addresses: list[str], born: float) -> bool:
     """Called while torch initialises CUDA. False if no ancestor is listening any more."""
     parents = [_Parent(Channel(found)) for found in map(wire.connect, addresses) if found]
     if not parents:
         return False
     try:
-        start_unseen(_Agent(parents, born).run)
+        _agents[os.getpid()] = agent = _Agent(parents, born)
+        start_unseen(agent.run)
     except BaseException:
         for parent in parents:
             parent.channel.close()
@@ -59,7 +76,7 @@ class _Agent:
     def __init__(self, parents: list[_Parent], born: float) -> None:
         self._parents = parents
         for parent in parents:
-            parent.channel.send({"command": _command(), "born": born})
+            parent.channel.send({"command": _command(), "born": born, "pid": os.getpid()})
             if wire.wait([parent.channel.socket], wire.PATIENCE):
                 parent.listen()
         self._probe = Probe(parents[-1].context_bytes, guest=True)
@@ -67,6 +84,8 @@ class _Agent:
         self._glanced: dict[int, int] = {}
         self._most: dict[int, int] = {}  # the highest level ever on each device with a context
         self._strays: set[int] = set()
+        self._inventory = Inventory()
+        self._last_time = now()
         self._door = wire.listen(wire.door_of(os.getpid()))
         os.register_at_fork(after_in_child=self._close)
 
@@ -82,10 +101,24 @@ class _Agent:
                 parent.channel.socket.detach()  # it closes as the process ends, which is the news
                 parent.channel.open = False
 
+    def cut_for_program(self, empty_cache: bool) -> None:
+        """The program's own thread is at a boundary, so there is no quiet moment to wait for."""
+        self._report(self._probe.cut(self._probe.clean, empty_cache=empty_cache), False, last=False)
+
+    def send_phase(self, measurement: Measurement, keywords: Message) -> None:
+        figures = {_uuids()[d]: vars(each) for d, each in measurement.devices.items()}
+        fields = ("name", "notes", "unknown", "failed_allocations", "started", "ended")
+        described = {name: getattr(measurement, name) for name in fields}
+        self._broadcast({"phase": described, "figures": figures, "keywords": keywords})
+
     def _serve(self) -> bool:
         sockets = [self._door, *(parent.channel.socket for parent in self._parents)]
         if not any(parent.requests for parent in self._parents):
             wire.wait(sockets, _SECONDS_BETWEEN_GLANCES)
+        with lock:
+            return self._answer_all()
+
+    def _answer_all(self) -> bool:
         for parent in self._parents:
             parent.listen()
             while parent.requests:
@@ -107,7 +140,9 @@ class _Agent:
     def _answer(self, asker: _Parent, request: Message) -> None:
         collect, empty_cache = request["collect"], request["empty_cache"]
         unsettled = empty_cache or not self._probe.at_rest()
-        quiet = unsettled and wait_until_quiet(self._probe.activity)
+        quiet = unsettled and wait_until_quiet(
+            self._probe.activity, self._probe.may_be_inside_cublas
+        )
         cut = self._probe.cut(
             self._probe.clean, collect=collect, empty_cache=empty_cache, settle=quiet
         )
@@ -120,13 +155,14 @@ class _Agent:
     def _report_last(self) -> None:
         # Workspaces are freed only to learn which allocations they were.
         wanted = not self._probe.at_rest() and bool(self._probe.levels_now())
-        settle = wanted and wait_until_quiet(self._probe.activity)
+        settle = wanted and wait_until_quiet(self._probe.activity, self._probe.may_be_inside_cublas)
         cut = self._probe.cut(collect=False, settle=settle)
         if wanted and not settle and (self._needs().peak_without_workspaces or self._needs().trace):
             cut.notes.append(BUSY)
         self._report(cut, at_rest=True, last=True)
 
     def _report(self, cut: Cut, at_rest: bool, last: bool) -> None:
+        self._add_to_own_sections(cut)
         levels = self._probe.peaks()
         for device, peak in levels.items():
             self._most[device] = max(self._most.get(device, 0), peak)
@@ -136,12 +172,21 @@ class _Agent:
             {
                 "steps": _by_card({d: step for d, step in cut.steps.items() if d in levels}),
                 "moves": {_uuids()[device]: moves for device, moves in cut.moves.items()},
-                "notes": cut.notes + cut.workspace_notes,
+                "notes": [*cut.notes, *cut.workspace_notes, *startup.take_notes()],
                 "unknown": cut.unknown,
                 "logs": [traces.pack(cut.log, _uuids())] if cut.log and self._needs().trace else [],
                 "last": last,
             }
         )
+
+    def _add_to_own_sections(self, cut: Cut) -> None:
+        began, self._last_time = self._last_time, now()
+        seen: Seen = {
+            (None, device): (moves, self._inventory.follow(None, device, moves))
+            for device, moves in cut.moves.items()
+        }
+        for section in own_sections:
+            section.add(cut, [], seen, began, self._last_time)
 
     def _charge_stray_contexts(self, cut: Cut, at_rest: bool) -> None:
         """A context is a fair price for using a card, and waste on one that goes unused."""
@@ -183,6 +228,8 @@ class _Agent:
 
     def _close(self) -> None:
         """In a fork, whose copies of the sockets would keep the news of our end from the parent."""
+        global lock
+        lock = threading.RLock()
         self._door.close()
         for parent in self._parents:
             parent.channel.close()

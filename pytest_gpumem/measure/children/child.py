@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import defaultdict
 
+from pytest_gpumem.data.figures import Figures
 from pytest_gpumem.measure.blocks import Move
 from pytest_gpumem.measure.children import wire
 from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.clock import now
+from pytest_gpumem.measure.measurement import ChildPhase, Measurement
 from pytest_gpumem.measure.steps import Step, Tally
 
 KILLED = "it ended without warning, so its figures are a lower bound"
@@ -27,6 +30,7 @@ class Child:
         self._unknown: dict[str, str] = {}
         self._logs: list[Message] = []
         self._moves: defaultdict[str, list[Move]] = defaultdict(list)
+        self._phases: list[Message] = []
         self._killed = False
 
     def take_contribution(self, devices: dict[str, int]) -> Contribution:
@@ -45,7 +49,8 @@ class Child:
             events = {devices[uuid]: log["events"][uuid] for uuid in devices.keys() & log["events"]}
             contribution.logs.append({**log, "events": events})
         self._tallies, self._notes, self._unknown, self._logs = defaultdict(Tally), [], {}, []
-        self._moves = defaultdict(list)
+        contribution.phases = [_phase_of(message, devices) for message in self._phases]
+        self._moves, self._phases = defaultdict(list), []
         return contribution
 
 
@@ -100,6 +105,8 @@ class ReportingChild(Child):
         self._last_heard = message.get("time", self._last_heard)
         if "command" in message:
             self.process.command, self.process.started = message["command"], message["born"]
+            if self.process.pid == os.getpid():  # older gVisor names us as our own peer
+                self.process.pid = message["pid"]
         elif "answered" in message:
             self._answered = message["answered"]
             if self._overdue:
@@ -115,6 +122,8 @@ class ReportingChild(Child):
             self._notes += message["notes"]
             self._logs += message["logs"]
             self._unknown |= message["unknown"]
+        elif "phase" in message:
+            self._phases.append(message)
         elif "broken" in message:
             self._broken = message["broken"]
 
@@ -134,3 +143,16 @@ class ReportingChild(Child):
             if self._glance:
                 self._unknown.setdefault("own_peak", "it ended without warning")
             self._unknown.setdefault("non_torch", "it ended without warning")
+
+
+def _phase_of(message: Message, devices: dict[str, int]) -> ChildPhase:
+    """With the parent's device numbers, and zeros on the cards that the child does not see."""
+    measurement = Measurement(**message["phase"])
+    measurement.devices = dict.fromkeys(sorted(devices.values()), Tally().figures({}))
+    for uuid, fields in message["figures"].items():
+        if uuid in devices:
+            measurement.devices[devices[uuid]] = Figures(**fields)
+        elif fields["peak"]:
+            measurement.devices, measurement.unknown["peak"] = {}, OTHER_CARD
+            break
+    return ChildPhase(measurement, message["keywords"])

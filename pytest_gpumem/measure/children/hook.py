@@ -33,6 +33,11 @@ def join() -> None:
     _install()
 
 
+def is_tracked() -> bool:
+    """Whether some ancestor measures this process."""
+    return bool(_inherited)
+
+
 def announce(address: str) -> None:
     """Make the children that are started from now on report to `address`."""
     _own.append(address)

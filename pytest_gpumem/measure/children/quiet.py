@@ -15,7 +15,9 @@ _STIR_SECONDS = 0.0001
 _SPIN_SECONDS = 0.05
 
 
-def wait_until_quiet(activity: Callable[[], object]) -> bool:
+def wait_until_quiet(
+    activity: Callable[[], object], may_be_inside_cublas: Callable[[], bool]
+) -> bool:
     """Wait for the other threads to leave the GPU alone; False if they do not.
 
     A server answers before its handler has dropped its tensors, and a cuBLAS workspace must not be
@@ -31,8 +33,12 @@ def wait_until_quiet(activity: Callable[[], object]) -> bool:
         sleeping = 0 if ran or _another_thread_runs() else sleeping + 1
         if (latest := activity()) != seen:
             seen, since, sleeping = latest, cpu_of_other_threads(), 0
-        elif sleeping >= _LOOKS or cpu_of_other_threads() - since > _SPIN_SECONDS:
+        elif sleeping >= _LOOKS:
             return True
+        elif cpu_of_other_threads() - since > _SPIN_SECONDS:
+            if not may_be_inside_cublas():  # whose first call spins for longer, loading kernels
+                return True
+            since = cpu_of_other_threads()
     return False
 
 

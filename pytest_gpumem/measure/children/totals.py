@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_gpumem.measure.blocks import Move
-from pytest_gpumem.measure.measurement import ProcessFigures
+from pytest_gpumem.measure.measurement import ChildPhase, ProcessFigures
 from pytest_gpumem.measure.steps import Step, Tally
 
 
@@ -37,6 +37,7 @@ class Contribution:
     unknown: dict[str, str] = field(default_factory=dict)
     lower_bound: bool = False
     moves: dict[int, list[Move]] = field(default_factory=dict)
+    phases: list[ChildPhase] = field(default_factory=list)
     logs: list[dict[str, Any]] = field(default_factory=list)
     """While tracing: its allocator's history, as `traces.pack` made it."""
 

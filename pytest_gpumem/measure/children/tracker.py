@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pytest_gpumem.measure.children import hook
-from pytest_gpumem.measure.clock import cpu_of_this_thread, now
+from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.measurement import Needs
 
 if TYPE_CHECKING:
@@ -118,11 +118,13 @@ class ChildTracker:
                     if self.open:
                         self._listen()
                     if self.open and self._measuring and now() >= next_sample:
-                        began = cpu_of_this_thread()
+                        began = (
+                            now()
+                        )  # not CPU time: NVML can wait for milliseconds on a global lock
                         # A test may have mocked NVML. A lasting fault shows at the next cut.
                         with contextlib.suppress(Exception):
                             self._sample()
-                        pause = (cpu_of_this_thread() - began) / _FRACTION_OF_A_CORE
+                        pause = (now() - began) / _FRACTION_OF_A_CORE
                         next_sample = now() + min(pause, _LONGEST_PAUSE)
         except Exception as error:
             self._failure = error

@@ -24,7 +24,7 @@ class Tree:
         self._address = address
         self._pid = os.getpid()
         self._started = procfs.status(self._pid).started
-        self._reaped = -1
+        self._reaped = -1.0
         self._looked = 0.0
         self._is_ours: dict[int, bool] = {}
         self.descendants: dict[int, float] = {}
@@ -88,6 +88,7 @@ def _has_children() -> bool:
     return True
 
 
-def _reaped() -> int:
+def _reaped() -> float:
     """A number that grows whenever a child is waited for."""
-    return getrusage(RUSAGE_CHILDREN).ru_minflt
+    usage = getrusage(RUSAGE_CHILDREN)
+    return usage.ru_minflt + usage.ru_utime + usage.ru_stime  # gVisor counts no page faults

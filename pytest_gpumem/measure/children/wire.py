@@ -13,7 +13,7 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 from json import dumps, loads
-from os import stat
+from os import readlink
 from select import POLLIN, poll
 
 # Not socket.socket, which plugins that forbid network access replace.
@@ -131,7 +131,9 @@ def wait_for(pid: int, connection: Socket, deadline: float) -> bool:
 
 def door_of(pid: int | str) -> str:
     """Where a reporting process can be told that it is about to end, by whoever ends it."""
-    return f"pytest-gpumem-door-{stat('/proc/self/ns/pid').st_ino}-{pid}"  # noqa: PTH116
+    # Not the link's inode, which older gVisor makes up anew for each `stat`.
+    namespace = re.sub(r"\D", "", readlink("/proc/self/ns/pid"))  # noqa: PTH115
+    return f"pytest-gpumem-door-{namespace}-{pid}"
 
 
 def knock(pids: Iterable[int], reason: int, seconds: float = PATIENCE) -> None:

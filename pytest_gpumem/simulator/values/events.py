@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
@@ -60,6 +61,18 @@ def since(start: Checkpoint) -> Activity:
         notes=tuple(sorted(seen)),
         not_computable=sorted(_uncomputed_work[note] for note in seen & _uncomputed_work.keys()),
     )
+
+
+def follow() -> Callable[[], tuple[str, ...]]:
+    """A function that gives the notes since it was last called."""
+    last = checkpoint()
+
+    def new_notes() -> tuple[str, ...]:
+        nonlocal last
+        start, last = last, checkpoint()
+        return since(start).notes
+
+    return new_notes
 
 
 def record(note: str) -> None:

@@ -1,0 +1,162 @@
+"""Freeing older memory hides nothing, and a small model's growth shows."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import COMPLETE, STRICT, UPDATE, KiB, MiB, checks_failed, failed, figures, phase
+
+from pytest_gpumem import cli, load_results
+
+RELEASED = Path(__file__).parents[1] / "formats" / "project-1"
+
+SWAP = """
+    @pytest.fixture(scope="module")
+    def engine():
+        return {{"cache": alloc(64)}}
+
+    def test_it(engine, gpumem):
+        with gpumem.phase("swap"):
+            {0}
+"""
+
+
+def test_it_counts_only_a_sections_own_blocks(suite):
+    suite.write("""
+        def test_it(gpumem):
+            older = alloc(8)
+            with gpumem.phase("outer") as outer:
+                first = alloc(2)
+                with gpumem.phase("inner"):
+                    del older, first
+                    a = torch.ones(512, 512, device="cuda")
+                    a @ a
+                alloc(3)
+            assert outer.own_peak == outer.devices[0].own_peak == 4 * MiB
+    """)
+    run = suite.run()
+    run.assert_outcomes(passed=1)
+    test = run.tests["test_it"]
+    assert figures(test, "own_peak") + figures(phase(test, "outer/inner"), "own_peak") == (10, 2)
+    assert list(load_results(suite.path / "results.json")["own_peak"]) == [10 * MiB]
+
+
+@pytest.mark.parametrize(
+    ("now", "figure"),
+    [
+        ("del engine['cache']; engine['cache'] = alloc(8)", None),
+        ("del engine['cache']; engine['cache'] = alloc(8); alloc(40)", "own_peak"),
+        ("engine['cache'] = alloc(8)", "peak"),  # the old one now outlives the new one's making
+        ("KEPT.append(engine.pop('cache')); engine['cache'] = alloc(8)", "peak"),
+    ],
+)
+def test_freeing_an_older_cache_hides_nothing(suite, now, figure):
+    suite.write(SWAP.format("del engine['cache']; engine['cache'] = alloc(8)"))
+    suite.run(UPDATE)
+    suite.write(SWAP.format(now))
+    failures = suite.run(STRICT).tests["test_it"]["failures"]
+    assert [f["message"].split()[0] for f in failures][:1] == ([figure] if figure else [])
+
+
+@pytest.mark.parametrize(("leak", "fails"), [(1, False), (1 + 1 / MiB, True)])
+def test_a_leak_under_the_peak_and_behind_a_free_is_caught(suite, leak, fails):
+    suite.write(SWAP.format("del engine['cache']; alloc(30)"))
+    suite.run(UPDATE)
+    suite.write(SWAP.format(f"del engine['cache']; alloc(30); KEPT.append(alloc({leak}))"))
+    run = suite.run(STRICT)
+    assert (run.ret, "1.00 MiB held by KEPT" in run.text) == (fails, fails)
+
+
+@pytest.mark.parametrize(("extra", "failures"), [(64 * KiB, []), (64 * KiB + 1, ["baseline"])])
+def test_its_tolerance_has_a_floor_of_64_kib(suite, extra, failures):
+    suite.write("def test_it(gpumem): alloc(0.125)")
+    suite.run(UPDATE)
+    suite.write(f"def test_it(gpumem): alloc(0.125 + {extra} / MiB)")
+    assert checks_failed(suite.run().tests["test_it"]) == failures
+
+
+def test_its_limit_holds_to_the_byte(suite):
+    suite.write("""
+        @pytest.mark.parametrize("limit", [MiB, MiB - 1])
+        def test_it(gpumem, limit):
+            older = alloc(4)
+            with gpumem.phase("work", max_own_peak=limit, max_peak=0):
+                del older
+                alloc(1)
+    """)
+    assert sorted(map(checks_failed, suite.run().tests.values())) == [[], ["max_own_peak"]]
+
+
+def test_where_it_cannot_be_measured_only_a_complete_run_fails(suite):
+    source = """
+        def test_it(gpumem):
+            torch.cuda.init()
+            torch.cuda.memory._record_memory_history({0}, stacks="python")
+            alloc(1)
+            torch.cuda.memory._record_memory_history(None)
+    """
+    suite.write("def test_it(gpumem): alloc(1)")
+    suite.run(UPDATE)
+    suite.write(source.format("'all'"))
+    strict, complete = suite.run(STRICT), suite.run(COMPLETE)
+    assert (strict.ret, strict.tests["test_it"]["own_peak"], complete.ret) == (0, None, 1)
+    assert "own_peak is not measured (the program was recording" in complete.text
+
+
+@pytest.mark.parametrize("profiled_builds", [True, False])
+def test_a_buffer_that_the_profile_builds_is_no_room_for_later_work(suite, profiled_builds):
+    suite.write(f"""
+        def run(state, mib):
+            if not state:
+                state["buffer"] = alloc(50)
+            alloc(mib)
+
+        @pytest.mark.parametrize("extra", [0, 1])
+        @pytest.mark.parametrize("fresh", [False, True])
+        def test_it(gpumem, extra, fresh):
+            state, other = {{}}, {{}}
+            if not {profiled_builds}:
+                run(state, 0), run(other, 0)
+            estimate = gpumem.profile(lambda: run(state, 10))
+            with gpumem.phase("serve", estimate=estimate):
+                run(other if fresh else state, 10 + extra / MiB)
+    """)
+    assert failed(suite.run()) == {"test_it[False-1]", "test_it[True-1]"}
+
+
+@pytest.mark.simulated
+class TestTheFirstReleasesFiles:
+    """project-1 was recorded, and its results saved, by commit 1080551."""
+
+    @pytest.fixture(autouse=True)
+    def project(self, suite):
+        shutil.copytree(RELEASED, suite.path, dirs_exist_ok=True)
+        (suite.path / "suite.txt").rename(suite.path / "test_it.py")
+
+    @pytest.mark.parametrize(("extra", "status"), [(0, 0), (MiB, 0), (MiB + 1, 1)])
+    def test_they_gate_as_they_did(self, suite, monkeypatch, extra, status):
+        monkeypatch.setenv("EXTRA", str(extra))
+        before, run = suite.baselines(), suite.run(COMPLETE)
+        assert (run.ret, len(failed(run)), suite.baselines()) == (status, 3 * status, before)
+
+    def test_an_update_keeps_every_entry_and_brings_the_new_figure(self, suite):
+        [before] = (json.loads(data) for data in suite.baselines().values())
+        suite.run(UPDATE, "-k", "training")
+        [after] = (json.loads(data) for data in suite.baselines().values())
+        assert (before["format"], after["format"]) == (1, 2)
+        updated = after["tests"].pop("test_it.py::test_training")["1 gpu"]
+        recorded = before["tests"].pop("test_it.py::test_training")["1 gpu"]
+        assert after["tests"] == before["tests"] != {}
+        assert updated["peak"] == recorded["peak"] > updated["own_peak"]
+        assert suite.run(COMPLETE).ret == 0
+
+    def test_their_results_are_accepted_and_compared(self, suite):
+        before = suite.baselines()
+        shutil.rmtree(suite.path / "baselines")
+        assert cli.main(["accept", "released.json"]) == 0
+        assert [json.loads(data)["tests"] for data in suite.baselines().values()] == [
+            json.loads(data)["tests"] for data in before.values()
+        ]
+        assert suite.run(STRICT).ret == 0
+        assert cli.main(["compare", "released.json", "results.json", "--fail-above=0"]) == 0

@@ -1,0 +1,275 @@
+"""State that tests share gates alike in any order and selection, and hides no regression."""
+
+import random
+
+import pytest
+from support import COMPLETE, STRICT, UPDATE, failed
+
+ORDER = """
+import os
+
+def pytest_collection_modifyitems(items):
+    if order := os.environ.get("ORDER"):
+        by_name = {item.name: item for item in items}
+        items[:] = [by_name[name] for name in order.split()]
+"""
+
+KINDS = """
+    import functools, os
+
+    pytestmark = [pytest.mark.gpumem, pytest.mark.parametrize("n", [1, 2])]
+
+    def mlp():
+        return torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(2)])
+
+    def step(model):
+        model(torch.ones(8, 1024, device="cuda")).sum().backward()
+
+    @pytest.fixture(autouse=True)
+    def planted(n):
+        exec(os.environ.get("PLANTED", "") if n == 2 else "")
+
+    @functools.cache
+    def cached_model():
+        return mlp().cuda()
+
+    @functools.cache
+    def staged_table():
+        alloc(30)  # as transformers warms the allocator up
+        table = torch.ones(MiB * 2, device="cuda").half()
+        alloc(20)  # as an engine runs once before it serves
+        return table
+
+    @pytest.fixture(scope="module")
+    def models():
+        return {"accumulates": mlp().cuda(), "zeroed": mlp().cuda(), "on the cpu": mlp()}
+
+    @pytest.fixture(scope="module")
+    def optimizer():
+        model = mlp().cuda()
+        return model, torch.optim.Adam(model.parameters())
+
+    def test_cached(n):
+        with torch.no_grad():
+            cached_model()(torch.ones(8, 1024, device="cuda"))
+
+    def test_staged(n, gpumem):
+        with gpumem.phase("load"):
+            staged_table()
+        alloc(1)
+
+    def test_gradients_stay(n, models):
+        step(models["accumulates"])
+
+    def test_gradients_are_replaced(n, models):
+        models["zeroed"].zero_grad()
+        step(models["zeroed"])
+
+    def test_moved(n, models):
+        models["on the cpu"].cuda()
+
+    def test_optimizer(n, optimizer):
+        step(optimizer[0])
+        optimizer[1].step()
+        optimizer[1].zero_grad()
+"""
+
+
+@pytest.fixture
+def gate(suite, monkeypatch):
+    suite.write(ORDER, "conftest.py", prelude="")
+
+    def run(order, *options):
+        monkeypatch.setenv("ORDER", " ".join(order))
+        return suite.run(*options or [COMPLETE])
+
+    return run
+
+
+def test_each_kind_passes_in_any_order_and_hides_nothing_beside_it(suite, gate, monkeypatch):
+    suite.write(KINDS)
+    names = list(suite.run(UPDATE).tests)
+    seconds = [name for name in names if name.endswith("[2]")]
+    for order in (names, names[::-1], seconds):
+        run = gate(order)
+        assert (run.ret, failed(run)) == (0, set())
+    assert "built 8.01 MiB held by cached_model, which another's baseline accounts for" in run.text
+
+    # A leak of the very size of a shared weight, and then a larger peak.
+    for planted in ("KEPT.append(alloc(4))", "alloc(50)"):
+        monkeypatch.setenv("PLANTED", planted)
+        for order in (names, names[::-1], seconds):
+            assert failed(gate(order)) == set(seconds)
+
+
+def test_workers_record_and_gate_it_alike(suite):
+    suite.write(KINDS)
+    assert suite.run(UPDATE, "-n", "2").ret == 0
+    assert suite.run(COMPLETE).ret == suite.run(COMPLETE, "-k", "2").ret == 0
+
+
+CACHE = """
+    import functools
+
+    @functools.cache
+    def load(key):
+        return alloc({size})
+
+    {first}
+    def test_first({fixture}):
+        load("a")
+
+    @pytest.mark.gpumem
+    def test_second():
+        load({key!r}), alloc(1)
+
+    @pytest.fixture(scope="module")
+    def loaded():
+        return load("a")
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "fixture"),
+    [
+        ("@pytest.mark.gpumem", ""),
+        ("@pytest.mark.gpumem", "loaded"),
+        ("@pytest.mark.gpumem(baseline=False)", ""),
+        ("", ""),
+    ],
+    ids=["test", "fixture", "no baseline", "unmarked"],
+)
+def test_whoever_built_it_a_grown_cache_still_fails(suite, gate, first, fixture):
+    def write(size=8, key="a"):
+        suite.write(CACHE.format(first=first, fixture=fixture, size=size, key=key))
+
+    write()
+    suite.run(UPDATE)
+    assert gate(["test_second"]).ret == gate(["test_second", "test_first"]).ret == 0
+    write(size=12)
+    assert failed(gate(["test_second"])) == {"test_second"}
+    write(key="b")
+    assert failed(gate(["test_first", "test_second"])) == {"test_second"}
+
+
+def test_state_that_turns_out_not_to_be_shared_fails(suite, gate):
+    for key in "ab":
+        suite.write(CACHE.format(first="@pytest.mark.gpumem", fixture="", size=8, key=key))
+        run = gate(["test_second", "test_first"], STRICT) if key == "b" else suite.run(UPDATE)
+    assert run.ret == 1
+    assert "but test_it.py::test_second has left the same and its baseline does not" in run.text
+
+
+def test_a_fixture_that_was_idle_when_recorded_may_build_it(suite, gate):
+    suite.write(CACHE.format(first="@pytest.mark.gpumem", fixture="loaded", size=8, key="a"))
+    gate(["test_second", "test_first"], UPDATE)
+    assert gate(["test_first"]).ret == 0
+
+
+def test_a_servers_lazy_state_is_shared_too(suite, gate):
+    suite.write('''
+        import subprocess, sys
+
+        SERVER = """if True:
+            import functools, sys, torch
+            table = functools.cache(lambda: torch.empty(1 << 22, device="cuda"))
+            torch.empty(1, device="cuda")
+            for line in sys.stdin:
+                print(len(table()) if line.strip() else 0, flush=True)
+        """
+
+        @pytest.fixture(scope="module")
+        def request_to():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            with subprocess.Popen([sys.executable, "-c", SERVER], text=True, **pipes) as server:
+                def request(line):
+                    print(line, file=server.stdin, flush=True)
+                    server.stdout.readline()
+                request("")
+                yield request
+
+        def test_first(request_to, gpumem): request_to("go")
+        def test_second(request_to, gpumem): request_to("go")
+    ''')
+    suite.run(UPDATE)
+    assert gate(["test_second", "test_first"]).ret == 0
+
+
+DRAWN = """
+    import functools, os
+
+    PLANTED = os.environ.get("PLANTED", "").split()
+    TABLES = {}
+
+    @functools.cache
+    def cached(name):
+        return [alloc(2), alloc(2), alloc(name)]
+
+    def lazy(mib):
+        if mib not in TABLES:
+            TABLES[mib] = alloc(mib)
+
+    @pytest.fixture(scope="module")
+    def engine():
+        return {"cache": alloc(16), "spare": alloc(8)}
+
+    def swap(engine, mib):
+        del engine["cache"]
+        engine["cache"] = alloc(mib)
+
+    def planted(name, kind):
+        return 2 * (PLANTED == [name, kind])
+"""
+STEPS = (
+    "cached({0})",
+    "lazy({0} + 2)",
+    "swap(engine, {0} * 4)",
+    "engine.pop('spare', None)",
+    "KEPT.append(alloc(2)); KEPT.append(alloc({0}))",
+    "alloc({0} * 3)",
+)
+
+
+def drawn_suite(draw):
+    """Two tests always leak, since one list with one filler cannot be told from a lazy table."""
+    source = DRAWN
+    for number in range(7):
+        steps = [
+            step.format(draw.choice([2, 3])) for step in draw.sample(STEPS, draw.randint(1, 3))
+        ]
+        steps += ["KEPT.append(alloc(2))"] * (number < 2)
+        body = "; ".join(steps)
+        if number > 1 and "engine" not in body and "KEPT" not in body and draw.random() < 0.3:
+            source += f"\n    def test_{number}(): {body}\n"
+            continue
+        source += f"""
+    def test_{number}(gpumem, engine):
+        held = alloc(planted("test_{number}", "peak"))
+        with gpumem.phase("work"):
+            {body}
+        alloc(1)
+        if leak := planted("test_{number}", "leak"):
+            KEPT.append(alloc(leak))
+"""
+    return source
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_drawn_suites_pass_unchanged_and_fail_one_regression(suite, gate, monkeypatch, seed):
+    draw = random.Random(seed)
+    suite.write(drawn_suite(draw))
+    names = [f"test_{number}" for number in range(7)]
+    recorded = gate(draw.sample(names, len(names)), UPDATE)
+    measured = [name for name in names if name in recorded.tests]
+
+    def selection(including):
+        others = draw.sample([name for name in names if name != including], draw.randint(0, 6))
+        return draw.sample([including, *others], len(others) + 1)
+
+    for _ in range(6):
+        order = selection(draw.choice(measured))
+        assert (order, gate(order).ret) == (order, 0)
+    for kind in ("peak", "leak") * 3:
+        monkeypatch.setenv("PLANTED", f"{(culprit := draw.choice(measured))} {kind}")
+        order = selection(culprit)
+        assert (order, kind, failed(gate(order, STRICT))) == (order, kind, {culprit})
