@@ -1,5 +1,5 @@
-/* cuDNN with no engines. Torch's own code picks the layouts and allocates its copies and outputs,
- * every workspace has size 0, and each call that would compute reports itself to dry_run.c. */
+/* cuDNN, apart from its graph API. Torch's own code picks the layouts and allocates its copies and
+ * outputs, every workspace has size 0, and each call that would compute reports itself to dry_run.c. */
 #include "closed.h"
 
 #include <stdint.h>
@@ -8,7 +8,6 @@
 #define COMPUTES(name) REPORTS(name, USED_CUDNN)
 
 enum { ALLOC_FAILED = 4003 };
-enum { TYPE_INT64 = 3, TYPE_INT32 = 23 };
 enum { DOUBLE = 1, HALF = 2, BFLOAT16 = 9 };
 enum { LSTM = 2, GRU = 3 };
 
@@ -63,7 +62,6 @@ int cudnnGetStream(struct descriptor *handle, void **stream) {
     return 0;
 }
 
-COMPUTES(cudnnBackendExecute)
 COMPUTES(cudnnBatchNormalizationBackwardEx)
 COMPUTES(cudnnBatchNormalizationForwardTrainingEx)
 COMPUTES(cudnnCTCLoss)
@@ -84,22 +82,6 @@ NO_WORKSPACE(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, 8, size_t
 NO_WORKSPACE(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, 5, size_t)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize, 8, size_t)
 NO_WORKSPACE(cudnnGetCTCLossWorkspaceSize_v8, 5, size_t)
-
-/* The graph API: there is always one engine, with no notes, no knobs and no workspace. */
-
-int cudnnBackendCreateDescriptor(int kind, struct descriptor **out) { return create(out); }
-int cudnnBackendDestroyDescriptor(struct descriptor *descriptor) { return destroy(descriptor); }
-SUCCEEDS(cudnnBackendSetAttribute)
-SUCCEEDS(cudnnBackendFinalize)
-
-enum { HEURISTIC_RESULTS = 202, CONFIGURED_ENGINE = 300, ENGINE_COUNT = 802 };
-
-int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room, int64_t *count, void *values) {
-    if (count) *count = type == TYPE_INT64 || name == HEURISTIC_RESULTS || name == CONFIGURED_ENGINE;
-    if (type == TYPE_INT64 && room && values) *(int64_t *)values = name == ENGINE_COUNT;
-    if (type == TYPE_INT32 && room && values) *(int32_t *)values = 0;
-    return 0;
-}
 
 /* Recurrent layers. Torch asks where each matrix lies in one flat buffer of weights. */
 

@@ -6,6 +6,7 @@ enum {
     USED_CUDNN = 1 << 1,
     USED_CUFFT = 1 << 2,
     USED_CUSOLVER = 1 << 3,
+    USED_MODELLED_WORKSPACE = 1 << 4,
 };
 
 void gpumem_values_report(int event);

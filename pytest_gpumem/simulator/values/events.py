@@ -11,6 +11,7 @@ READ_SKIPPED_VALUE = "read a skipped value"
 NOT_COMPUTED = "values not computed: "
 _STRAY_WORK = "a kernel outside torch's operators"
 STRAY_KERNEL = NOT_COMPUTED + _STRAY_WORK
+CONVOLUTION_MODELLED = "workspace modelled: convolution (cuDNN)"
 _LAYERS = ("attention", "batch_norm", "convolution", "ctc_loss", "rnn")
 
 Checkpoint = NewType("Checkpoint", int)

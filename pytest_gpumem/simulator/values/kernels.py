@@ -179,8 +179,11 @@ def _next_seed(op: Operator, args: Sequence[Any], kwargs: Arguments) -> int | No
 
 
 def _note_what_happened(op: Operator, happened: int) -> None:
+    if happened & dry_run.USED_MODELLED_WORKSPACE:
+        events.record(events.CONVOLUTION_MODELLED)
     libraries = [name for bit, name in dry_run.CLOSED_LIBRARIES.items() if happened & bit]
     for library in libraries:
         events.record_unmodelled(op.name, library)
-    if not libraries and op.name not in shapes.READS_ONLY_TO_CHECK:
+    read_device = happened & dry_run.READ_DEVICE
+    if read_device and not libraries and op.name not in shapes.READS_ONLY_TO_CHECK:
         events.record_unmodelled(op.name, shapes.DEPENDS_ON_DATA)
