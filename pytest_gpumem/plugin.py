@@ -41,6 +41,8 @@ def pytest_configure(config: pytest.Config) -> None:
     options.refuse_moved_root(config)
     config.stash[settings_key] = options.read_settings(config)
     _precede_torch(config, config.option)  # if a conftest loaded us, too late for the above
+    if warning := sys.modules.get("pytest_gpumem.simulator.values.warning"):
+        config.add_cleanup(warning.keep_stderr())  # pytest is not capturing just now
     if _has_work_whatever_is_collected(config):
         _wiring(config)
 

@@ -6,6 +6,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
+from . import warning
+
 VALUES_SKIPPED = "values skipped"
 READ_SKIPPED_VALUE = "read a skipped value"
 NOT_COMPUTED = "values not computed: "
@@ -42,12 +44,15 @@ class _Counter(Protocol):
 
 _strays: _Counter | None = None
 _strays_seen = 0
+_last_checkpoint = -1
 _stray_before_read = -1  # when the last such kernel that the program may have read from ran
 
 
 def checkpoint() -> Checkpoint:
+    global _last_checkpoint
     _poll_stray_kernels()
-    return Checkpoint(next(_clock))
+    _last_checkpoint = next(_clock)
+    return Checkpoint(_last_checkpoint)
 
 
 def since(start: Checkpoint) -> Activity:
@@ -65,6 +70,8 @@ def since(start: Checkpoint) -> Activity:
 
 def record(note: str) -> None:
     _last_seen[note] = next(_clock)
+    if note == READ_SKIPPED_VALUE:
+        warning.warn_of_read()
 
 
 def record_not_computed(work: str) -> None:
@@ -76,7 +83,10 @@ def record_read(*, unknown: bool) -> None:
     """The program reads the device. After a stray kernel, any value may be one that it wrote."""
     global _stray_before_read
     _poll_stray_kernels()
-    _stray_before_read = _last_seen.get(STRAY_KERNEL, -1)
+    stray = _last_seen.get(STRAY_KERNEL, -1)
+    if stray > max(_stray_before_read, _last_checkpoint):
+        warning.warn_of_read()
+    _stray_before_read = stray
     if unknown:
         record(VALUES_SKIPPED)
         record(READ_SKIPPED_VALUE)
