@@ -226,6 +226,11 @@ SIMULATED_CUDA = Patch(
     "torch.cuda.CUDAGraph.replay",
     "triton.runtime.jit.JITFunction.run",
     "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run",
+    "triton.runtime.autotuner.Autotuner._bench",
+    "torch._inductor.runtime.triton_heuristics.CachingAutotuner.bench",
+    "torch._inductor.runtime.triton_heuristics.StaticTritonCompileResult.make_launcher",
+    "torch._inductor.runtime.triton_heuristics.TritonCompileResult.make_launcher",
+    "torch._C._dynamo.guards._empty_strided_cuda",
     for_life=True,
 )
 """With the CUDA kernels that simulator/values registers, these stay: torch cannot be unloaded from

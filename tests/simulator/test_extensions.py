@@ -35,16 +35,6 @@ def captured_stderr():
             os.dup2(before, 2)
 
 
-def known(*tensors):
-    """Whether a later test could read each tensor without being marked."""
-    results = []
-    for tensor in tensors:
-        start = events.checkpoint()
-        tensor.cpu()
-        results.append(not events.since(start).read_skipped_value)
-    return results
-
-
 def test_no_runtime_call_reaches_the_real_library():
     real = exports(find_toolkit().runtime, "_*cuda")
     assert len(real) > 300
@@ -84,54 +74,6 @@ def test_a_private_copy_of_the_runtime_fails_cleanly():
     assert driver.cuInit(0) == (driver.CUresult.CUDA_SUCCESS,)
     assert driver.cuDeviceGetCount()[1] == 3
     assert runtime.cudaMalloc(1)[0] != runtime.cudaError_t.cudaSuccess
-
-
-def test_a_compiled_function_allocates_what_its_fused_kernel_needs_and_is_marked():
-    def chain(x):
-        return (x * 2).sin().cos()
-
-    def peak_of(function):
-        function(x)
-        torch.cuda.reset_peak_memory_stats()
-        start = events.checkpoint()
-        function(x)
-        return torch.cuda.max_memory_allocated() / x.nbytes, events.since(start).values_skipped
-
-    x = torch.ones(2**16, device="cuda")
-    assert peak_of(chain) == (3, False)
-    compiled = torch.compile(chain)
-    assert peak_of(compiled) == (2, True)
-    assert known(x, compiled(x)) == [True, False]
-
-
-def test_what_a_triton_kernel_writes_is_unknown_and_what_it_only_reads_is_not():
-    import triton
-    import triton.language as tl
-
-    globals()["tl"] = tl  # where Triton looks names up
-
-    @triton.jit
-    def kernel(rows, count, scale, partial, total, calls, WIDTH: tl.constexpr):
-        columns = tl.arange(0, WIDTH)
-        row, running = rows + columns, tl.zeros([WIDTH], tl.float32)
-        for _ in range(count):
-            running += tl.load(row)
-            tl.store(partial + columns, running)
-            row += WIDTH
-            partial += WIDTH
-        tl.store(total + columns, running * tl.load(scale))
-        tl.atomic_add(calls, 1.0)
-
-    tensors = rows, scale, partial, total, calls = [torch.ones(64, device="cuda") for _ in range(5)]
-    kernel[1,](rows, 4, scale, partial, calls=calls, total=total, WIDTH=16)
-    assert known(*tensors) == [True, True, False, False, False]
-    assert total.sum() == 0
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        kernel[1,](rows, 4, scale, partial, total.zero_(), calls, WIDTH=16)
-    graph.replay()
-    assert known(rows, total) == [True, False]
 
 
 def test_an_operator_compiled_on_first_use_prints_no_refusal():

@@ -114,6 +114,12 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return borrow(tensor, CPU, extent(tensor)) if tensor.is_cuda else tensor
 
 
+def memory_at(addresses: range, dtype: torch.dtype) -> torch.Tensor:
+    """A flat CPU tensor over memory that someone else owns."""
+    storage = torch._C._construct_storage_from_data_pointer(addresses.start, CPU, len(addresses))
+    return torch.empty(0, dtype=dtype, device=CPU).set_(storage)
+
+
 def borrow(tensor: torch.Tensor, device: torch.device, storage_size: int) -> torch.Tensor:
     """A view of the memory of `tensor` that does not keep it alive."""
     if not tensor.numel():

@@ -19,6 +19,10 @@ _FLOPS_PER_BYTE = 40
 _HOLLOW_LIMIT = 64 * MiB
 
 
+def flops_within(limit: int) -> int:
+    return limit * _FLOPS_PER_BYTE
+
+
 class Budget:
     def __init__(self, limit: int = DEFAULT_LIMIT) -> None:
         self.limit = limit
@@ -42,7 +46,7 @@ class Budget:
 
     def allows(self, largest_tensor: int, flops: int) -> bool:
         quarter = self.limit // _QUARTERS
-        if largest_tensor > quarter or flops > self.limit * _FLOPS_PER_BYTE:
+        if largest_tensor > quarter or flops > flops_within(self.limit):
             return False
         if self._is_exceeded():
             # A large model is being initialized. Its first layers must not be computed later.

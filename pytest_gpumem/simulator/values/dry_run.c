@@ -7,7 +7,7 @@
 #include <string.h>
 
 static __thread struct {
-    int inside, events, answered, spare_host;
+    int inside, events, answered, spare_host, expected;
     int64_t answer;
 } dry_run;
 
@@ -25,6 +25,8 @@ int gpumem_values_enter(void) {
     return 0;
 }
 
+int gpumem_values_is_entered(void) { return dry_run.inside; }
+
 int gpumem_values_leave(void) {
     dry_run.inside = 0;
     return dry_run.events;
@@ -41,8 +43,11 @@ void gpumem_values_spare_host(void) { dry_run.spare_host = 1; }
 
 void gpumem_values_report(int event) { dry_run.events |= event; }
 
+/* While this thread's count is above 0, Python answers for the kernels that it launches. */
+void gpumem_values_expect_launches(int change) { dry_run.expected += change; }
+
 void gpumem_values_launched(void) {
-    if (!dry_run.inside) __atomic_fetch_add(&gpumem_values_strays, 1, __ATOMIC_RELAXED);
+    if (!dry_run.inside && !dry_run.expected) __atomic_fetch_add(&gpumem_values_strays, 1, __ATOMIC_RELAXED);
 }
 
 int gpumem_values_withholds(void *host_destination, size_t size) {

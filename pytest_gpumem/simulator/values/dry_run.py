@@ -16,6 +16,7 @@ USED_MODELLED_WORKSPACE = 1 << 4
 _library = ctypes.PyDLL("", handle=native.library()._handle)
 
 enter = _library.gpumem_values_enter
+is_entered = _library.gpumem_values_is_entered
 leave = _library.gpumem_values_leave
 answer = _library.gpumem_values_answer
 answer.argtypes = [ctypes.c_int64]
@@ -33,3 +34,13 @@ def entered() -> Iterator[None]:
     finally:
         if not nested:
             leave()
+
+
+@contextmanager
+def expecting_launches() -> Iterator[None]:
+    """The kernels that this thread launches are not strays: the caller sees to their values."""
+    _library.gpumem_values_expect_launches(1)
+    try:
+        yield
+    finally:
+        _library.gpumem_values_expect_launches(-1)

@@ -30,7 +30,7 @@ class _Recording:
     steps: list[tuple[Operator, Arguments, Any] | Callable[[], object]] = field(
         default_factory=list
     )
-    """An operator with its arguments and result, or a change to the unknowns."""
+    """An operator with its arguments and result, a Triton kernel, or a change to the unknowns."""
     addresses: set[int] = field(default_factory=set)
 
 
@@ -53,14 +53,25 @@ def settle(call: Call) -> None:
         if not (isinstance(value, torch.Tensor) and value.is_cuda):
             return value
         if id(value) not in views:
-            views[id(value)] = aliases.borrow(value, value.device, _ANY_SIZE)
-            recording.addresses.add(storage_address(value))
+            views[id(value)] = view_for_replays(value)
         return views[id(value)]
 
     arguments, result = map_leaves(detach, (call.arguments, call.result))
     recording.steps.append((call.op, arguments, result))
     for tensor in call.fresh:
         unknowns.set_unknown(tensor, fresh=True)
+
+
+def view_for_replays(value: Any) -> Any:
+    """A graph keeps no CUDA tensor alive, and uses whatever is at its address."""
+    if not (isinstance(value, torch.Tensor) and value.is_cuda):
+        return value
+    captures[-1].addresses.add(storage_address(value))
+    return aliases.borrow(value, value.device, _ANY_SIZE)
+
+
+def at_each_replay(step: Callable[[], object]) -> None:
+    captures[-1].steps.append(step)
 
 
 def new_storage(tensor: torch.Tensor) -> None:

@@ -17,15 +17,17 @@ from .operators import Operator
 
 
 def allocation(name: str, native: Kernel) -> Kernel:
-    """A new storage must not inherit what the unknowns says about its address."""
-
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tensor = native(keys, *args, **kwargs)
-        graphs.new_storage(tensor)
-        budget.count_allocation(tensor.nbytes)
-        return tensor
+        return newly_allocated(native(keys, *args, **kwargs))
 
     return kernel
+
+
+def newly_allocated(tensor: torch.Tensor) -> torch.Tensor:
+    """A new storage must not inherit what the unknowns says about its address."""
+    graphs.new_storage(tensor)
+    budget.count_allocation(tensor.nbytes)
+    return tensor
 
 
 def resize(name: str, native: Kernel) -> Kernel:
