@@ -98,7 +98,7 @@ def report(gpu: str, results: dict[str, dict]) -> None:
     noted = sum(row["verdict"] == "right" and bool(row["notes"]) for row in results.values())
     print(f"simulated {gpu}, {len(results)} operators:", end=" ")
     print(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
-    print(f'{noted} of the right ones are marked "workspace not modelled"')
+    print(f"{noted} of the right ones have a note on a workspace")
 
 
 def main() -> int:

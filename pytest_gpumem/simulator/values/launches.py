@@ -61,6 +61,8 @@ class Launch:
 
     def _compute(self, outputs: list[torch.Tensor], limit: int) -> None:
         memory = self._memory()
+        for tensor in filter(unknowns.is_unknown, outputs):
+            memory.watch(tensor)
         if not self._run(memory, limit, trusted=True):
             self._skip(outputs, memory, finished=False)
         elif memory.read_unknown:  # through a table of pointers

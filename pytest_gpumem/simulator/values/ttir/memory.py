@@ -43,8 +43,8 @@ class Memory:
                 index, bits = index.masked_select(part), bits.masked_select(part)
             _elements(storage, dtype).index_put_((index,), bits)
             self.written.add(storage)
-            if storage.start in unknowns.entries:
-                self._elements_stored(storage, dtype.itemsize).index_fill_(0, index.flatten(), True)
+            if (stored := self._stored.get((storage.start, dtype.itemsize))) is not None:
+                stored[index[index < len(stored)]] = True
 
     def add(self, pointers: Tensor, values: Tensor) -> None:
         """Atomic additions whose results nobody reads. Both tensors are flat."""
@@ -70,20 +70,15 @@ class Memory:
             self.store(pointers[chosen], None, change(before, *(x[chosen] for x in operands)))
         return old
 
-    def overwrote(self, tensor: Tensor) -> bool:
-        """Whether every byte was stored to, up to the end of a tensor that was unknown."""
-        address, size = aliases.storage_address(tensor), aliases.extent(tensor)
-        return any(
-            start == address and len(stored) * step >= size and bool(stored[: size // step].all())
-            for (start, step), stored in self._stored.items()
-        )
+    def watch(self, tensor: Tensor) -> None:
+        """Keep track of which elements of `tensor` are stored to, for `overwrote`."""
+        if aliases.starts_storage_densely(tensor):
+            key = aliases.storage_address(tensor), tensor.itemsize
+            self._stored[key] = torch.zeros(tensor.numel(), dtype=torch.bool, device="cpu")
 
-    def _elements_stored(self, storage: range, step: int) -> Tensor:
-        before = self._stored.get((storage.start, step))
-        if before is None or len(before) < len(storage) // step:
-            before = torch.zeros(len(storage) // step, dtype=torch.bool, device="cpu")
-        self._stored[storage.start, step] = before
-        return before
+    def overwrote(self, tensor: Tensor) -> bool:
+        stored = self._stored.get((aliases.storage_address(tensor), tensor.itemsize))
+        return stored is not None and len(stored) >= tensor.numel() and bool(stored.all())
 
     def _split(
         self, pointers: Tensor, mask: Tensor | None, dtype: torch.dtype
