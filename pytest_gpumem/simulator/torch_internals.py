@@ -25,6 +25,7 @@ NEEDED = (
     "_C._dynamo.eval_frame._FrameAction",
     "_C._dynamo.eval_frame._FrameExecStrategy",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._dynamo.guards._empty_strided_cuda",
     "_C._set_conj",
     "_C._set_neg",
     "_C._should_allow_numbers_as_tensors",

@@ -73,11 +73,12 @@ def test_computing_compiled_values_changes_no_figure():
 
 
 def test_a_compiled_buffer_does_not_inherit_unknown_values_from_its_address():
+
     @torch.compile
     def pad(x):
-        return torch.cat([x + 1, x.sum(0, keepdim=True)])
+        return torch.cat([x @ square, x[:1] @ square])  # neither product fills the buffer
 
-    x = torch.ones(4, 32, device="cuda")
+    x, square = torch.ones(4, 32, device="cuda"), torch.ones(32, 32, device="cuda")
     pad(x)
     budget.limit = 0
     skipped = torch.ones(2**19, device="cuda")[:160].clone()
@@ -86,7 +87,7 @@ def test_a_compiled_buffer_does_not_inherit_unknown_values_from_its_address():
     start = events.checkpoint()
     result = pad(x)
     assert result.data_ptr() == address
-    assert result[:, 0].tolist() == [2, 2, 2, 2, 4]
+    assert result[:, 0].tolist() == [32] * 5
     assert events.since(start).notes == ()
 
 

@@ -126,7 +126,7 @@ def test_an_access_outside_the_tensors_is_not_made():
 @pytest.mark.fresh_process
 def test_tuning_computes_only_the_real_launch():
     configs = [triton.Config({"BLOCK": size}) for size in (64, 1024)]
-    tuned = triton.autotune(configs, key=["count"], restore_value=["target"])(scale)
+    tuned = triton.autotune(configs, key=["count"])(scale)
     x, start = torch.ones(64, device="cuda"), events.checkpoint()
     tuned[1,](x, x, 64)
     assert_right(x, torch.full((64,), 2.0))
