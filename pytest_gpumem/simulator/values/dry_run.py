@@ -10,11 +10,13 @@ from pytest_gpumem.simulator import native
 
 READ_DEVICE = 1 << 0
 CLOSED_LIBRARIES = {1 << 1: "cuDNN", 1 << 2: "cuFFT", 1 << 3: "cuSOLVER"}
+USED_MODELLED_WORKSPACE = 1 << 4
 
 # These run twice per operator and return at once, so they keep the GIL.
 _library = ctypes.PyDLL("", handle=native.library()._handle)
 
 enter = _library.gpumem_values_enter
+is_entered = _library.gpumem_values_is_entered
 leave = _library.gpumem_values_leave
 answer = _library.gpumem_values_answer
 answer.argtypes = [ctypes.c_int64]
@@ -32,3 +34,13 @@ def entered() -> Iterator[None]:
     finally:
         if not nested:
             leave()
+
+
+@contextmanager
+def expecting_launches() -> Iterator[None]:
+    """The kernels that this thread launches are not strays: the caller sees to their values."""
+    _library.gpumem_values_expect_launches(1)
+    try:
+        yield
+    finally:
+        _library.gpumem_values_expect_launches(-1)
