@@ -1,7 +1,8 @@
 """What measuring costs, beside the alternatives, with transformers imported.
 
-    python benchmarks/overhead.py [per-test] [unmarked] [scaling] [tracing]
+    python benchmarks/overhead.py [PART...]
 
+The parts are training, per-test, allocations, phases, unmarked, scaling and tracing.
 The tests run on the GPU if there is one and simulated otherwise.
 Times are CPU time around each test's whole protocol, and variants take turns.
 gpucheck is compared if it is installed.
@@ -34,8 +35,8 @@ def pytest_itemcollected(item):
     item.location  # pytest caches this; a bare test would pay for it later, and ours would not
 
 def pytest_runtestloop(session):
-    # The variants take turns, 25 tests at a time. Only ours run with our hooks in place.
-    items = sorted(session.items, key=lambda item: item.callspec.params["n"] // 25)
+    # The variants take turns, some tests at a time. Only ours run with our hooks in place.
+    items = sorted(session.items, key=lambda item: item.callspec.params["n"] // {turn})
     manager = session.config.pluginmanager
     ours = {{name: p for name, p in manager.list_name_plugin() if name.startswith("gpumem-")}}
 
@@ -134,13 +135,69 @@ def test_gpumem(n):
         optimizer.zero_grad()
 """
 
+FOUR_PHASES = """
+from contextlib import nullcontext
+from transformers import LlamaConfig, LlamaForCausalLM
 
-def run(tests, *options, imports=TRANSFORMERS, plugins=("gpumem",), record=False, source=""):
+CONFIG = LlamaConfig(
+    hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, vocab_size=512
+)
+pytestmark = pytest.mark.parametrize("n", range(60))
+
+def train(phase):
+    with phase("load"):
+        model = LlamaForCausalLM(CONFIG).cuda()
+    tokens = torch.ones(1, 16, dtype=torch.long, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    with phase("forward"):
+        loss = model(tokens, labels=tokens).loss
+    with phase("backward"):
+        loss.backward()
+    with phase("step"):
+        optimizer.step()
+
+def test_bare(n): train(nullcontext)
+def test_gpumem(n, gpumem): train(gpumem.phase)
+def test_CudaMemoryLeakCheck(n, leak_check): train(nullcontext)
+"""
+
+ALLOCATIONS = """
+pytestmark = pytest.mark.parametrize("n", range({runs}))
+
+def allocate():
+    for _ in range({count}):
+        torch.empty(256, device="cuda")
+
+def test_bare(n): allocate()
+def test_gpumem(n, gpumem): allocate()
+"""
+
+FAILING_PHASES = """
+@pytest.mark.parametrize("n", [0])
+@pytest.mark.parametrize("count", [1000, 10_000])
+def test_gpumem(n, count, gpumem):
+    weights = torch.empty(256, device="cuda")
+    for _ in range(count):
+        with gpumem.phase("step", max_peak=1):
+            weights.clone()
+"""
+
+
+def run(
+    tests,
+    *options,
+    imports=TRANSFORMERS,
+    plugins=("gpumem",),
+    record=False,
+    source="",
+    turn=25,
+    failing=False,
+):
     """Run `tests`, a mapping from name to (marks, count), and return what the conftest timed."""
     with tempfile.TemporaryDirectory() as folder:
         source += "".join(TEST.format(name=n, marks=m, count=c) for n, (m, c) in tests.items())
         Path(folder, "test_cost.py").write_text(f"import pytest, torch\n{source}")
-        Path(folder, "conftest.py").write_text(CONFTEST.format(imports=imports))
+        Path(folder, "conftest.py").write_text(CONFTEST.format(imports=imports, turn=turn))
         Path(folder, "pytest.ini").write_text("[pytest]")
         command = [sys.executable, "-m", "pytest", "-q", *(f"-p{name}" for name in plugins), *GPU]
         environ = os.environ | ONLY_NAMED_PLUGINS
@@ -148,7 +205,7 @@ def run(tests, *options, imports=TRANSFORMERS, plugins=("gpumem",), record=False
             done = subprocess.run(
                 [*command, *arguments], cwd=folder, env=environ, capture_output=True, text=True
             )
-            if done.returncode:
+            if done.returncode != failing:
                 sys.exit(done.stdout[-3000:] + done.stderr[-3000:])
         return json.loads(Path(folder, "times.json").read_text())
 
@@ -158,6 +215,39 @@ def quickest_ms(timed, name, block):
     times = [seconds for test, seconds in timed["tests"] if test.startswith(f"test_{name}[")]
     blocks = (times[start : start + block] for start in range(0, len(times), block))
     return 1000 * min(map(statistics.median, blocks))
+
+
+def added_ms(timed, name):
+    """The median of each test's time less that of the bare one that ran just before it."""
+    times = {test: 1000 * seconds for test, seconds in timed["tests"]}
+    pairs = ((test, test.replace(name, "bare")) for test in times if f"test_{name}[" in test)
+    return statistics.median(times[test] - times[bare] for test, bare in pairs)
+
+
+def training():
+    timed = run({}, "--gpumem-complete", source=FOUR_PHASES, record=True, turn=1)
+    ours, theirs = added_ms(timed, "gpumem"), added_ms(timed, "CudaMemoryLeakCheck")
+    print(f"A training test with four phases takes {quickest_ms(timed, 'bare', 60):.0f} ms bare.")
+    print(
+        f"  gpumem adds {ours:.1f} ms; CudaMemoryLeakCheck {theirs:.0f} ms, {theirs / ours:.0f} x"
+    )
+
+
+def allocations():
+    timed = run({}, source=ALLOCATIONS.format(count=100_000, runs=5), turn=1)
+    bare, added = quickest_ms(timed, "bare", 5), added_ms(timed, "gpumem")
+    print(f"100,000 allocations take {bare:.0f} ms bare; gpumem adds {added:.0f} ms")
+    print(f"  {timed['kib'] / 1024:.0f} MiB of host memory at 100,000")
+    for count in (200_000, 1_000_000, 3_000_000):
+        timed = run({}, "-k", "gpumem", source=ALLOCATIONS.format(count=count, runs=1))
+        print(f"  {timed['kib'] / 1024:.0f} MiB at {count:,}")
+
+
+def phases():
+    small, large = (time for _, time in run({}, source=FAILING_PHASES, failing=True)["tests"])
+    print(
+        f"1,000 failing phases take {small:.1f} s; 10,000 take {large:.1f} s, {large / small:.1f} x"
+    )
 
 
 def per_test():
@@ -234,7 +324,8 @@ def tracing():
 
 
 if __name__ == "__main__":
-    parts = {"per-test": per_test, "unmarked": unmarked, "scaling": scaling, "tracing": tracing}
+    every = training, per_test, allocations, phases, unmarked, scaling, tracing
+    parts = {part.__name__.replace("_", "-"): part for part in every}
     print("On a simulated GPU" if GPU else f"On {cards.visible()[0].name}")
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -1,4 +1,4 @@
-"""What `make demo` runs: the strict gate, on the GPU if there is one and simulated otherwise."""
+"""What `make demo` runs: the complete gate, on the GPU if there is one and simulated otherwise."""
 
 import subprocess
 import sys
@@ -18,8 +18,8 @@ def pytest(*options):
 
 
 if not (visible := cards.visible()):
-    pytest("--gpumem-simulate=a100-40gb", "--gpumem-strict")
+    pytest("--gpumem-simulate=a100-40gb", "--gpumem-complete")
 else:
     if not any(BASELINES.glob(f"*/{gpu_name([visible[0].name], simulated=False)}.json")):
         pytest("--gpumem-update-baselines")
-    pytest("--gpumem-strict")
+    pytest("--gpumem-complete")

@@ -34,6 +34,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _precede_torch(early_config, early_config.known_args_namespace)
+    imports.note_older_blocks(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -40,7 +40,7 @@ jobs:
       - name: Run the gate
         run: >-
           .venv/bin/pytest examples/test_distilgpt2.py
-          --gpumem-strict
+          --gpumem-complete
           --gpumem-json=gpumem/results.json
           --gpumem-markdown=gpumem/summary.md
           --gpumem-html=gpumem/report.html

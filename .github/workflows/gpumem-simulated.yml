@@ -31,7 +31,7 @@ jobs:
           PIP_NO_CACHE_DIR: "1" # torch's CUDA build would fill the disk twice over
           PYTEST_ADDOPTS: >-
             --gpumem-simulate=a100-40gb
-            --gpumem-strict
+            --gpumem-complete
             --gpumem-json=gpumem/results.json
             --gpumem-markdown=gpumem/summary.md
             --gpumem-html=gpumem/report.html

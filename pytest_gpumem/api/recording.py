@@ -61,6 +61,7 @@ class Recording:
             yield section
         finally:
             if self._meter:
+                self.suspect_garbage()
                 self._inner.remove(section)
                 self._meter.close(section)
 

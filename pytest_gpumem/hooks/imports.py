@@ -9,12 +9,17 @@ import pytest
 
 from pytest_gpumem.measure import cuda_start
 
-Owners = dict[tuple[int, int, int], str]
+Owners = dict[tuple[int, int, int], str | None]
 """The file whose import allocated each block, by its device, address and size."""
 
 owners_key = pytest.StashKey[Owners]()
 
 ROOT_CONFTEST = "conftest.py"
+
+
+def note_older_blocks(config: pytest.Config) -> None:
+    """What a program holds when it calls `pytest.main()` is no part of the suite."""
+    _note(config, None)
 
 
 @contextlib.contextmanager
@@ -28,7 +33,7 @@ def noting(collector: pytest.Collector) -> Iterator[None]:
     _note(collector.config, path)
 
 
-def _note(config: pytest.Config, path: str) -> None:
+def _note(config: pytest.Config, path: str | None) -> None:
     if not cuda_start.has_started():
         return
     from pytest_gpumem.measure import allocator, history

@@ -57,6 +57,9 @@ class LeftBehind:
         if not self._looked_at_imports:
             self._looked_at_imports = True
             self._look_at_imports()
+        # Such as what a wider fixture's teardown allocated: this test is not to answer for it.
+        if (meter := self._instruments.meter) and meter.has_unseen_activity():
+            meter.take_unclaimed(lambda _: False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -16,6 +17,7 @@ class Outcomes:
 
     def __init__(self, config: pytest.Config) -> None:
         self._selects_by_name = bool(config.option.keyword or config.option.markexpr)
+        self._has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
         self.passed: set[str] = set()
         self._skipped: set[str] = set()
         self._failed: set[str] = set()
@@ -35,9 +37,13 @@ class Outcomes:
             self._skipped_modules.add(report.nodeid)
 
     def ran_whole(self) -> set[str]:
-        """The tests that passed, and their files."""
+        """The tests that passed, and the files that they import."""
         tests = self.passed - self._failed
-        return tests | set(map(module_of, tests))
+        files = set(map(module_of, tests))
+        # Paths on the command line change which conftest.py files load first, and so their rows.
+        folders = (folder for file in files for folder in PurePosixPath(file).parents)
+        conftests = {str(folder / "conftest.py") for folder in folders if not self._has_paths}
+        return tests | files | conftests
 
     def not_compared(self, tests: list[Result], recorded: set[str]) -> Iterator[str]:
         """A line for each kind of test that is among the `recorded`, and was not compared."""

@@ -50,6 +50,7 @@ class WideFixtures:
             del request.getfixturevalue
             measurement = self._meter.close(opened)
             self._state.name(measurement.blocks_left(), fixturedef.argname)
+            self._meter.count_as_held_before()
             self._live[fixturedef] = measurement
 
     def begin_teardown(self, fixturedef: pytest.FixtureDef[Any], during_test: bool) -> None:

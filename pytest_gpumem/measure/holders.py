@@ -6,8 +6,11 @@ another holder, whatever its size.
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import itertools
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,6 +26,9 @@ Where = tuple[int, int]  # a device, and an address on it
 
 # Past this the rest go unnamed, so that a suite with a huge dataset in a global stays quick.
 _MOST_OBJECTS = 500_000
+_MOST_PARTS = 1000
+# A key that is the same in every run: no temporary path, address or random id.
+_NAME = re.compile(r"(?!.*[0-9a-f]{8})\w[\w ./-]{0,59}")
 _DEAD_ENDS = (ModuleType, CodeType, FrameType)
 _PYTESTS_OWN = ("_pytest", "pluggy", "pytest_gpumem", "logging")
 _INSTALLED = ("site-packages", "dist-packages")
@@ -52,7 +58,7 @@ def find(wanted: set[Where], roots: Iterable[tuple[str, object]]) -> dict[Where,
     # A function refers to its module's globals, and so would seem to hold them all.
     seen = {id(object.__getattribute__(module, "__dict__")) for module in modules}
     found: dict[Where, Holder] = {}
-    for name, root in roots:
+    for name, root in (part for each in roots for part in _parts(*each)):
         kind: HolderKind | None = "list" if isinstance(root, list | deque | set) else None
         for tensor in _tensors_under(root, seen):
             for where, is_gradient in _blocks_of(tensor):
@@ -68,6 +74,23 @@ def blocks_of_tensors(objects: Iterable[object]) -> Iterator[Where]:
     for each in objects:
         if issubclass(type(each), _Tensor):
             yield from (where for where, _ in _blocks_of(each))
+
+
+def _parts(name: str, root: object) -> Iterator[tuple[str, object]]:
+    """A dict's items and an object's attributes hold apart, so that two equal models differ."""
+    kind = type(root)
+    if issubclass(kind, dict):
+        items = itertools.islice(dict.items(root), _MOST_PARTS)  # type: ignore[arg-type]
+        yield from [
+            (f"{name}[{k!r}]", v) for k, v in items if type(k) is str and _NAME.fullmatch(k)
+        ]
+    elif kind.__dictoffset__ and not (issubclass(kind, (*_DEAD_ENDS, type)) or _is_pytests(kind)):
+        with contextlib.suppress(AttributeError):
+            attributes = list(object.__getattribute__(root, "__dict__").items())
+            yield from [
+                (f"{name}.{k}", v) for k, v in attributes if type(k) is str and k[:1] != "_"
+            ]
+    yield name, root
 
 
 def _tensors_under(root: object, seen: set[int]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import gc
 import importlib
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -148,3 +149,13 @@ def _drained(log: deque[Any]) -> Iterator[Any]:
     """Safe beside a collection that appends to it."""
     while log:
         yield log.popleft()
+
+
+def _after_fork() -> None:
+    """A fork, such as a DataLoader's worker, must not read the parent's allocator."""
+    if instance.cache_info().currsize:
+        instance().watch_collections(False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

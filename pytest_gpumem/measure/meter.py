@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -113,8 +114,10 @@ class Meter:
                     sections.remove(section)
             self._active += section.paused
             section.paused = []
+            if section is self._outermost:  # a timeout can strike while an inner one is opening
+                self._active = []
             self._prepare()
-            if self._outermost and not self._active:
+            if section is self._outermost:
                 self._outermost = None
                 self._collector.end()
 
@@ -130,9 +133,18 @@ class Meter:
             blocks, self._unclaimed = self._unclaimed, []
             return blocks
 
+    def count_as_held_before(self) -> None:
+        """A wider fixture is set up after its first test has begun, and is older all the same."""
+        if self._outermost:
+            measurement = self._outermost.measurement
+            measurement.held_before = dict(
+                self.inventory.held + Counter(self._outermost.older_keys_freed())
+            )
+
     def has_unseen_activity(self) -> bool:
         """Whether anything was allocated or freed outside every section."""
-        return bool(self._unclaimed) or self._probe.activity() != self._counted
+        moved = self._unclaimed or self._probe.activity() != self._counted
+        return bool(moved) and not devices.broken
 
     def rise_outside_sections(self) -> int:
         """The highest rise on any device since the last boundary or call. Nothing is settled."""

@@ -33,6 +33,7 @@ from pytest_gpumem.measure.trace import outline
 GRAPH_ALIVE = "a CUDA graph is alive, so cuBLAS workspaces were not freed, and peak may lack one"
 
 _REPLAYED = ("alloc", "free_requested")
+_USUAL_WORKSPACES = 2  # the main thread's and autograd's
 _NOTHING_FREED = Freed()
 
 
@@ -321,17 +322,20 @@ class Probe:
 
     def _unfreed(self, device: int, events: list[history.Event]) -> dict[int, int]:
         """The new workspaces that must stay, known by their size and by having no tensor."""
-        last = {event["addr"]: event for event in events}
-        sizes = self._workspaces.sizes() if not devices.broken else set()
+        if devices.broken or (self._guest and not self._workspaces.held_by_graph):
+            return {}
+        last, sizes = {event["addr"]: event for event in events}, self._workspaces.sizes()
         found = {
             address: event["size"]
             for address, event in last.items()
             if event["action"] == "alloc" and event["size"] in sizes
         }
-        if found and not self._guest:  # listing objects can break another thread's work
-            for where in holders.blocks_of_tensors(self._collector.recent_objects()):
-                if where[0] == device:
-                    found.pop(where[1], None)
+        if self._guest:  # it must not list objects, which can break another thread's work
+            room = _USUAL_WORKSPACES - len(self._kept_workspaces.get(device, ()))
+            return dict(list(found.items())[:room])
+        tensors = holders.blocks_of_tensors(self._collector.recent_objects() if found else ())
+        for address in {address for where, address in tensors if where == device}:
+            found.pop(address, None)
         return found
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.measure.blocks import Block, Move, OwnBlocks
+from pytest_gpumem.measure.blocks import Block, Key, Move, OwnBlocks
 from pytest_gpumem.measure.children.totals import Accounts, Contribution, Process
 from pytest_gpumem.measure.children.traces import ChildTraces
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -122,6 +122,9 @@ class OpenSection:
             ),
         ]
         return measurement
+
+    def older_keys_freed(self) -> list[Key]:
+        return [block.key for own in self._own_blocks.values() for block in own.older_freed]
 
     @property
     def swept_older_garbage(self) -> bool:

@@ -14,8 +14,7 @@ from pytest_gpumem.measure import devices
 from pytest_gpumem.startup import patches
 
 _CLEAR = "_cuda_clearCublasWorkspaces"
-_SIZE_GETTERS = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
-# For a torch that has no getters, from its CublasHandlePool.cpp.
+# For a torch that cannot say, from its CublasHandlePool.cpp. The last is cuBLASLt's, now merged.
 _USUAL_SIZES = {8_519_680, 32 << 20, 1 << 20}
 
 
@@ -53,11 +52,11 @@ class Workspaces:
 
     def sizes(self) -> set[int]:
         """By which to know those that cannot be freed. Ask only once a context is open."""
-        getters = [getattr(torch._C, name, None) for name in _SIZE_GETTERS]
-        if not all(getters) or not (in_use := devices.with_context()):
+        ask = getattr(torch._C, "_cuda_getCublasWorkspaceSize", None)
+        if not ask or not (in_use := devices.with_context()):
             return _USUAL_SIZES
         with devices.current(in_use[0]):
-            return {getter() for getter in getters if getter}
+            return {ask()}
 
     def _capture_begin(
         self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any

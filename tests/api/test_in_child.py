@@ -10,7 +10,8 @@ FORKS = """
         def run(rank):
             os.environ.update({} if rank is None else {"RANK": str(rank)})
             work(rank)
-        children = [multiprocessing.get_context("fork").Process(target=run, args=[r]) for r in ranks]
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=run, args=[rank]) for rank in ranks]
         [child.start() for child in children], [child.join() for child in children]
         assert [child.exitcode for child in children] == [0] * len(ranks)
 

@@ -106,7 +106,8 @@ def test_a_workspace_for_each_new_stream_is_a_leak(suite):
     suite.write("""
         @pytest.mark.parametrize("streams", [1, 2, 30])
         def test_it(gpumem, streams):
-            x, pool = torch.ones(64, 64, device="cuda"), [torch.cuda.Stream() for _ in range(streams)]
+            x = torch.ones(64, 64, device="cuda")
+            pool = [torch.cuda.Stream() for _ in range(streams)]
 
             def multiply():
                 pool.append(pool.pop(0))

@@ -55,7 +55,7 @@ def test_a_live_graph_distorts_no_later_test(suite, monkeypatch):
         @pytest.mark.parametrize("n", range(2))
         def test_after(n):
             multiply()
-            KEPT.append(torch.empty(int(os.environ.get("LEAK", 0)), dtype=torch.uint8, device="cuda"))
+            KEPT.append(alloc(int(os.environ.get("LEAK", 0)) / MiB))
     """)
     for recorded, gated in (("test", "after"), ("after", "test")):
         assert suite.run(UPDATE, "-k", recorded).tests["test_after[0]"]["residual"] == 0
@@ -105,7 +105,8 @@ def test_drawn_shapes_are_named_with_their_cure_when_recording(suite):
         from hypothesis import given, seed, settings, strategies
 
         pytestmark = pytest.mark.gpumem
-        sizes, quick = strategies.integers(1, 9), settings(database=None, max_examples=5, deadline=None)
+        sizes = strategies.integers(1, 9)
+        quick = settings(database=None, max_examples=5, deadline=None)
 
         @quick
         @given(sizes)
