@@ -140,7 +140,8 @@ from contextlib import nullcontext
 from transformers import LlamaConfig, LlamaForCausalLM
 
 CONFIG = LlamaConfig(
-    hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, vocab_size=512
+    hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4,
+    vocab_size=512,
 )
 pytestmark = pytest.mark.parametrize("n", range(60))
 

@@ -203,14 +203,19 @@ def _borrowable(extra: list[Block], shared: SharedState) -> frozenset[Block]:
 def _own_peak_without(own: OwnBlocks, change: StateChange, limit: int) -> int:
     """Building takes temporaries too, which only the builders' baselines can vouch for."""
     before, base, after, last = own.building(change.borrowed.__contains__)
+    spared_before, spared_after = [0], [0]
     for builder in change.builders:
         shift = base - builder["base"]  # what this test held meanwhile, and that one did not
-        if before <= min(builder["before"] + shift, builder["before"] + limit):
-            before = min(before, limit)
+        if before - shift <= builder["before"]:
+            spared_before.append(builder["before"])
+        if after <= last:  # what was staged for the last block is still there
+            spared_after.append(builder["before"])
         # Once the state is built, only the same level to the byte shows a loader's own warm-up.
-        if after <= last or after - shift in (builder["before"], builder["after"]):
-            after = min(after, max(limit, after - max(builder["before"], builder["after"])))
-    return max(before, after)
+        elif after - shift in (builder["before"], builder["after"]):
+            spared_after.append(after - shift)
+    return max(
+        before - max(spared_before), after - max(spared_after), min(max(before, after), limit)
+    )
 
 
 def _size(blocks: Iterable[Block]) -> int:

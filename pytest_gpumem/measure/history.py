@@ -111,9 +111,11 @@ class History:
         }
         self._switching = True
         try:
-            _record(enabled=None, **options)  # switching off is what empties it, in every release
-            if on:
-                _record(enabled="all", **options)
+            if "clear_history" in _OPTIONS:
+                options["clear_history"] = True
+            elif on and self._recording:  # before torch 2.8, only switching it off empties it
+                _record(enabled=None, **options)
+            _record(enabled="all" if on else None, **options)
             self._recording = on
         except (AttributeError, TypeError):
             self._recording = False

@@ -76,11 +76,11 @@ def blocks_of_tensors(objects: Iterable[object]) -> Iterator[Where]:
             yield from (where for where, _ in _blocks_of(each))
 
 
-def _parts(name: str, root: object) -> Iterator[tuple[str, object]]:
+def _parts(name: str, root: Any) -> Iterator[tuple[str, object]]:
     """A dict's items and an object's attributes hold apart, so that two equal models differ."""
     kind = type(root)
     if issubclass(kind, dict):
-        items = itertools.islice(dict.items(root), _MOST_PARTS)  # type: ignore[arg-type]
+        items = itertools.islice(dict.items(root), _MOST_PARTS)
         yield from [
             (f"{name}[{k!r}]", v) for k, v in items if type(k) is str and _NAME.fullmatch(k)
         ]

@@ -11,7 +11,7 @@ from pytest_gpumem.measure.nvml import Card
 from pytest_gpumem.startup import patches
 
 CONTEXT_UNKNOWN = (
-    "non_torch cannot be from_controller from the CUDA context that was opened here; "
+    "non_torch cannot be told from the CUDA context that was opened here; "
     "open the context first, in a session fixture"
 )
 PROCESS_HIDDEN = "NVML cannot see this process, as is usual in a container"
