@@ -98,17 +98,20 @@ def run_workloads(pattern: str) -> dict[str, Outcome]:
     """Each workload's `peak`, as the plugin defines it: requested bytes above the start."""
     import torch
     from fidelity_published import empty_device
-    from fidelity_workloads import WORKLOADS
+
+    from pytest_gpumem.hardware.cases.programs import prepare
+    from pytest_gpumem.hardware.workloads import WORKLOADS
 
     outcomes = {}
-    for name, workload in WORKLOADS.items():
-        if not re.search(pattern, name):
+    for workload in WORKLOADS:
+        if not re.search(pattern, name := workload.name):
             continue
-        empty_device()
-        torch.manual_seed(0)
-        start, level = events.checkpoint(), torch.cuda.memory_stats()["requested_bytes.all.current"]
         try:
-            workload()
+            program = prepare(workload)
+            empty_device()
+            start = events.checkpoint()
+            level = torch.cuda.memory_stats()["requested_bytes.all.current"]
+            program()
         except Exception as error:
             outcomes[name] = Outcome(None, f"{type(error).__name__}: {error}".splitlines()[0])
         else:

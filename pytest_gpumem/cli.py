@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from pytest_gpumem import baselines
 from pytest_gpumem.baselines.layout import module_of
@@ -29,6 +30,9 @@ from pytest_gpumem.report import (
 from pytest_gpumem.report.comparison import compare
 from pytest_gpumem.report.files import read_results
 from pytest_gpumem.report.markup import one_line
+
+if TYPE_CHECKING:
+    from pytest_gpumem.hardware.steps import Step
 
 _T = TypeVar("_T")
 
@@ -68,9 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="pytest-gpumem", description="Work with GPU memory results, or simulate a GPU."
+        prog="pytest-gpumem",
+        description="Work with GPU memory results, check a GPU or simulate one.",
     )
-    parser.add_argument("--version", action="version", version=version("pytest-gpumem"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def add(
@@ -132,7 +137,45 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="how much tensor data is really computed",
     )
+
+    doctor = add("doctor", _doctor, "test the plugin's assumptions on this machine's first GPU")
+    doctor.add_argument("--json", type=Path, metavar="PATH", help="record what was found")
+
+    trial = add("trial", _trial, "run the doctor, the plugin's main paths and real workloads")
+    trial.add_argument(
+        "--json",
+        type=Path,
+        default=Path("recording.json"),
+        metavar="PATH",
+        help="the recording, written step by step (default: %(default)s)",
+    )
+    trial.add_argument("-k", default="", metavar="REGEX", help="only the steps whose name matches")
+    trial.add_argument(
+        "--minutes",
+        type=_argument(_minutes),
+        default=8,
+        metavar="N",
+        help="the most time to take (default: %(default)s)",
+    )
+
+    replay = add("replay", _replay, "compare a recording with a simulation of its card")
+    replay.add_argument(
+        "recording", type=Path, metavar="RECORDING", help="written by trial, or by doctor --json"
+    )
     return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("pytest-gpumem")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _minutes(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and float(text)):
+        raise ValueError(f"{text!r} is not a number of minutes above 0")
+    return float(text)
 
 
 def _argument(parse: Callable[[str], _T]) -> Callable[[str], _T]:
@@ -269,3 +312,50 @@ def _simulate(options: argparse.Namespace) -> int:
         return exec_simulated(options.gpu, options.command, value_limit=options.value_limit)
     except SimulatorError as error:
         raise _Refused(error) from None
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from pytest_gpumem.hardware.probes import PROBES
+
+    return _examine(PROBES, options.json)
+
+
+def _trial(options: argparse.Namespace) -> int:
+    from pytest_gpumem.hardware.probes import CUDA
+    from pytest_gpumem.hardware.trial import STEPS
+
+    try:
+        chosen = [step for step in STEPS if re.search(options.k, step.name)]
+    except re.error as error:
+        raise _Refused(f"-k {options.k!r} is not a regular expression: {error}") from None
+    if not chosen:
+        names = "; ".join(step.name for step in STEPS)
+        raise _Refused(f"-k {options.k!r} matches no step. They are: {names}")
+    steps = chosen if CUDA in chosen else [CUDA, *chosen]
+    return _examine(steps, options.json, 60 * options.minutes)
+
+
+def _examine(steps: Sequence[Step], path: Path | None, seconds: float | None = None) -> int:
+    from pytest_gpumem.hardware.trial import examine
+
+    _require_linux()
+    if path:
+        path = path.expanduser()
+        check_destination("json", path, {})
+    return 0 if examine(steps, path, seconds) else BREACH
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from pytest_gpumem.hardware.replay import replay
+    from pytest_gpumem.simulator import SimulatorError
+
+    _require_linux()
+    try:
+        return 0 if replay(options.recording.expanduser()) else BREACH
+    except SimulatorError as error:
+        raise _Refused(error) from None
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise _Refused(f"this command needs Linux, and this machine runs {sys.platform}")
