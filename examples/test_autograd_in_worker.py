@@ -24,12 +24,12 @@ FAULTY = [pytest.mark.xfail(strict=True), pytest.mark.gpumem(baseline=False)]
 
 
 def faulty(llm, tokens, cache):
-    return llm(tokens, cache=cache, logits_to_keep=1).logits.argmax(-1)  # the fault
+    return llm(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)  # the fault
 
 
 @torch.no_grad()
 def mended(llm, tokens, cache):
-    return llm(tokens, cache=cache, logits_to_keep=1).logits.argmax(-1)
+    return llm(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
 
 
 STEPS = {"faulty": faulty, "mended": mended}

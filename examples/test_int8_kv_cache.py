@@ -57,12 +57,12 @@ def test_int8_cache_saves_memory(version, llm, gpumem):
     def generate(cache, request):
         prompt, output = {"long output": (1, 2048), "long prompt": (10_000, 1)}[request]
         cache = Cache(layer_class_to_replicate=layers[cache])
-        llm(ones(prompt), cache=cache, logits_to_keep=1)
+        llm(ones(prompt), past_key_values=cache, logits_to_keep=1)
         if output > 1:  # the last step needs the most, so skip to it
             skipped = torch.zeros(1, 16, output - 2, 128, dtype=llm.dtype, device="cuda")
             for layer in cache.layers:
                 layer.update(skipped, skipped)
-            llm(ones(1), cache=cache)
+            llm(ones(1), past_key_values=cache)
 
     sweep = gpumem.sweep(generate, cache=["bf16", "int8"], request=["long output", "long prompt"])
     sweep.assert_below("cache", "int8", "bf16")

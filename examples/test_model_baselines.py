@@ -28,4 +28,4 @@ def test_serving(model, quant, gpumem):
 
     with gpumem.phase("decode"):
         for _ in range(2):
-            out = llm(out.logits.argmax(-1), cache=out.cache)
+            out = llm(out.logits.argmax(-1), past_key_values=out.past_key_values)

@@ -103,15 +103,16 @@ def kv_cache_bytes(
     from torch.utils._pytree import tree_leaves
 
     dtype = resolve_precision(config, None, dtype).dtype
-    # Neither choosing experts nor looking for padding may read the data.
-    skeleton = meta_model(config, dtype, experts_implementation="batched_mm").eval()
+    # Choosing experts, looking for padding and skipping a mask would each read the data.
+    choices = {"experts_implementation": "batched_mm", "attn_implementation": "eager"}
+    skeleton = meta_model(config, dtype, None, **choices).eval()
     skeleton.config.pad_token_id = None
     if 0 in shape:
         return 0
     try:
         with torch.no_grad():
             prompt = torch.zeros(shape, dtype=torch.long, device="meta")
-            layers = skeleton(input_ids=prompt, use_cache=True).cache.layers
+            layers = _cache_in(skeleton(input_ids=prompt, use_cache=True)).layers
     except Exception as error:  # each architecture has its own way to need data or more inputs
         raise ValueError(
             f"cannot work out the cache of {type(skeleton).__name__} from its shapes ({error}); "
@@ -123,6 +124,16 @@ def kv_cache_bytes(
         for tensor in held
         if isinstance(tensor, torch.Tensor) and tensor.is_meta
     )
+
+
+def _cache_in(output: Any) -> Any:
+    """Found by its type, since its name differs between models and versions of transformers."""
+    from transformers import Cache
+
+    for value in output.values():
+        if isinstance(value, Cache):
+            return value
+    raise ValueError("it returns none")
 
 
 def logits_bytes(model: ModelSpec, tokens: int, batch: int = 1, *, dtype: DtypeSpec = None) -> int:

@@ -69,8 +69,13 @@ def test_cache_and_logits_are_what_a_pass_returns(tiny, measure, model_type):
     with torch.no_grad():
         out = llm(torch.ones(3, 20, dtype=torch.long, device="cuda"))
     assert models.logits_bytes(config, 20, batch=3) == out.logits.nbytes
-    freed = -measure(out.cache.layers.clear)[1]
+    freed = -measure(out.past_key_values.layers.clear)[1]
     assert models.kv_cache_bytes(config, 20, batch=3) == freed
+
+
+def test_a_recurrent_models_state_does_not_grow_with_the_prompt(tiny):
+    short, long = (models.kv_cache_bytes(tiny("mamba"), tokens) for tokens in (4, 8))
+    assert short == long > 0
 
 
 def test_full_size_figures():

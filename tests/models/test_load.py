@@ -106,7 +106,9 @@ def test_a_folder_gives_its_real_weights_unless_told_not_to(real_checkpoint):
     assert not hollow.any()
 
 
-def test_a_hub_name_needs_only_its_config(tiny, tmp_path):
+def test_a_hub_name_needs_only_its_config(tiny, tmp_path, monkeypatch):
+    # huggingface_hub 1.x calls home for its telemetry, even under local_files_only.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     repository, commit = tmp_path / "models--someone--tiny", "0" * 40
     models.load_config(tiny()).save_pretrained(repository / "snapshots" / commit)
     (repository / "refs").mkdir()
