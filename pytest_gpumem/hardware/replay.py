@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 
 
 def replay(path: Path) -> bool:
-    """True if the simulator agrees with the recording at `path`, or every difference has a cause."""
+    """True if the simulator agrees with the recording, or each difference has a cause."""
     recorded = read_recording(path)
     tried = {name for name, finding in recorded.steps.items() if finding.status != "skipped"}
     steps = [step for step in STEPS if step.name in tried]
@@ -122,8 +122,8 @@ def _machine_remarks(recorded: Finding, simulated: Finding) -> Iterator[str]:
     for fact in ("context_bytes", "non_torch_bytes"):
         then, now = recorded.facts.get(fact), simulated.facts.get(fact)
         if isinstance(then, int) and then != now:
-            name = fact.removesuffix("_bytes")
-            yield f"{name}, not compared: recorded {format_size(then)}, simulated {format_size(now)}"
+            sizes = f"recorded {format_size(then)}, simulated {format_size(now)}"
+            yield f"{fact.removesuffix('_bytes')}, not compared: {sizes}"
 
 
 def _bytes(size: int | None) -> str:

@@ -1,1 +1,1 @@
-"""The tests that the steps run. Each `case_*.py` is copied to a scratch project, as a user's own."""
+"""The tests that the steps run. Each `case_*.py` is copied to a scratch project."""

@@ -1,0 +1,122 @@
+"""A pytest plugin that gives a lab's run one of a machine's troubles: `-p faults --fault=NAME`.
+
+Each run is a fork that ends with its test, so nothing here is undone.
+"""
+
+import contextlib
+import os
+import time
+
+import pynvml
+import torch
+import torch.multiprocessing.reductions
+
+from pytest_gpumem import simulator
+from pytest_gpumem.hardware.cases import tools
+from pytest_gpumem.measure.children.hook import without_tracking
+
+KEPT = []
+ENTERED = contextlib.ExitStack()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fault")
+
+
+def pytest_configure(config):
+    fault = globals()[config.option.fault]
+    if isinstance(fault, type):
+        config.pluginmanager.register(fault())
+    else:
+        fault()
+
+
+def keep_results_of(owner, name):
+    original = getattr(owner, name)
+
+    def keeping(*args, **kwargs):
+        KEPT.append(original(*args, **kwargs))
+        return KEPT[-1]
+
+    setattr(owner, name, keeping)
+
+
+def cuda_starts_early():
+    torch.ones(1, device="cuda")
+
+
+def context_costs_more_than_it_seems():
+    torch.cuda._lazy_call(lambda: ENTERED.enter_context(tools.outside_torch(64)))
+
+
+def no_counters():
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+
+def nothing_is_freed():
+    keep_results_of(torch, "empty")
+    keep_results_of(torch.Tensor, "cuda")
+
+
+def history_records_nothing():
+    torch._C._cuda_record_memory_history = lambda *args, **kwargs: None
+
+
+def workspaces_stay():
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
+
+
+def nvml_names_another_card():
+    pynvml.nvmlDeviceGetName = lambda handle: "Tesla T4"
+
+
+def container():
+    ENTERED.enter_context(simulator.hide_from_nvml())
+
+
+def driver_charges_double():
+    original = tools.outside_torch
+    tools.outside_torch = lambda mib: original(2 * mib)
+
+
+def slow_nvml():
+    pynvml.nvmlDeviceGetComputeRunningProcesses = lambda handle: time.sleep(0.11)
+
+
+def large_kernels():
+    ENTERED.enter_context(simulator.lazy_kernels("64 MiB"))
+
+
+def wrong_products():
+    tools.multiply = lambda: torch.zeros(1, device="cuda")
+
+
+def shared_tensors_arrive_empty():
+    torch.multiprocessing.reductions.reduce_tensor = lambda tensor: (torch.zeros, (1,))
+
+
+def errors_go_unseen():
+    simulator.inject_error = lambda **_: None
+
+
+class DeviceIsSynchronized:
+    def pytest_runtest_teardown(self):
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize()
+
+
+class ChildrenEscape:
+    def pytest_pyfunc_call(self):
+        escaped = without_tracking(os.environ)
+        os.environ.clear()
+        os.environ.update(escaped)
+
+
+class Dies:
+    def pytest_runtest_teardown(self):
+        os.kill(os.getpid(), 9)
+
+
+class Hangs:
+    def pytest_pyfunc_call(self):
+        time.sleep(600)
