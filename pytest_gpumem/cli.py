@@ -342,7 +342,11 @@ def _examine(steps: Sequence[Step], path: Path | None, seconds: float | None = N
     if path:
         path = path.expanduser()
         check_destination("json", path, {})
-    return 0 if examine(steps, path, seconds) else BREACH
+    try:
+        return 0 if examine(steps, path, seconds) else BREACH
+    except KeyboardInterrupt:
+        kept = f"; {path} has the steps that ended" if path else ""
+        raise _Refused(f"interrupted{kept}") from None
 
 
 def _replay(options: argparse.Namespace) -> int:

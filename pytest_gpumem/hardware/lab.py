@@ -186,8 +186,8 @@ def _python_path(environ: Mapping[str, str], folder: Path) -> str:
     """Lead every process to this copy of the package, which may be a checkout."""
     theirs = filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))
     # On PYTHONPATH, site-packages would come before the standard library.
-    ours = [] if str(_PACKAGE_PARENT) in site.getsitepackages() else [_PACKAGE_PARENT]
-    return os.pathsep.join(str(Path(entry).absolute()) for entry in (*theirs, *ours, folder))
+    ours = {str(_PACKAGE_PARENT)} - set(site.getsitepackages())
+    return os.pathsep.join(str(Path(entry).absolute()) for entry in (*theirs, *ours, str(folder)))
 
 
 def _name_an_uninstalled_package(folder: Path) -> None:

@@ -80,10 +80,10 @@ def workspaces(lab: Lab) -> Finding:
 
 
 def nvml_card(lab: Lab) -> Finding:
-    run = lab.passing("case_machine.py::test_nvml_card")
-    name, filed_as = run.facts["name"], run.test["gpu"] or "nothing"
-    seen = f"baselines of {name} are filed as {filed_as}"
-    if _letters(name) != _letters(filed_as.removesuffix("-simulated")):
+    run = lab.passing("case_machine.py::TestNvmlCard")
+    name, files = run.facts["name"], sorted({test["gpu"] or "nothing" for test in run.tests})
+    seen = f"baselines of {name} are filed as {' and '.join(files) or 'nothing'}"
+    if [_letters(file.removesuffix("-simulated")) for file in files] != [_letters(name)]:
         return Finding("failed", seen)
     if not run.facts["found"]:
         return Finding("limited", f"NVML has no card with torch's UUID; {_NO_NON_TORCH}")
@@ -139,7 +139,7 @@ def child_started_by(method: str, lab: Lab) -> Finding:
 
 def busy_child(lab: Lab) -> Finding:
     test = lab.passing("case_children.py::test_busy").test
-    # Its workspace is the only thing that can raise the peak, and only if it is above 48 MiB.
+    # At least: a workspace that could not be freed at a boundary may add to the peak.
     right = (test["peak"] or 0) >= 48 * MiB and test["residual"] == 0
     seen = f"it multiplied rightly through two boundaries; {describe(gated_figures(test))}"
     return Finding(ok_if(right), seen, notes=test["notes"])
@@ -176,7 +176,7 @@ def sticky_error(lab: Lab) -> Finding:
     return Finding("failed", seen, output=run.output)
 
 
-CUDA = Step("cuda", cuda, "Nothing can be measured here. Check that the driver suits this torch.")
+CUDA = Step("cuda", cuda, "Nothing can be measured here until that is mended.")
 
 PROBES = [
     CUDA,

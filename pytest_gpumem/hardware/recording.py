@@ -80,7 +80,7 @@ def _versions() -> dict[str, str]:
 
 
 def read_recording(path: Path) -> Recording:
-    document = jsonfile.read(path, whole_numbers=True)
+    document = jsonfile.read(path)
     if isinstance(document, dict) and "steps" not in document:
         raise DamagedFile(
             f'{path}: not a recording, since it has no "steps"; give a file that '

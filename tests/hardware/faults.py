@@ -84,7 +84,13 @@ def slow_nvml():
 
 
 def large_kernels():
-    ENTERED.enter_context(simulator.lazy_kernels("64 MiB"))
+    convolve = torch.nn.functional.conv2d
+
+    def load_and_convolve(*args):
+        ENTERED.enter_context(tools.outside_torch(130))
+        return convolve(*args)
+
+    torch.nn.functional.conv2d = load_and_convolve
 
 
 def wrong_products():
@@ -99,10 +105,15 @@ def errors_go_unseen():
     simulator.inject_error = lambda **_: None
 
 
-class DeviceIsSynchronized:
-    def pytest_runtest_teardown(self):
+def device_is_synchronized_during_capture():
+    end = torch.cuda.graph.__exit__
+
+    def synchronize_and_end(*args):
         with contextlib.suppress(RuntimeError):
             torch.cuda.synchronize()
+        return end(*args)
+
+    torch.cuda.graph.__exit__ = synchronize_and_end
 
 
 class ChildrenEscape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import sys
 from collections.abc import Callable
@@ -67,7 +68,8 @@ def test_busy(gpumem: GpuMem) -> None:
     child.pipe.recv()
     with gpumem.phase("beside"):  # its first multiplication, the slowest, meets a boundary
         pass
-    child.pipe.send("stop")
+    with contextlib.suppress(BrokenPipeError):  # it has died, and `join` says how
+        child.pipe.send("stop")
     child.join()
 
 

@@ -77,10 +77,14 @@ def test_workspaces(gpumem: GpuMem, facts: Facts) -> None:
 
 
 @measured
-def test_nvml_card(facts: Facts) -> None:
-    facts["name"] = torch.cuda.get_device_name(0)
-    facts["found"] = tools.nvml_card() is not None
-    alloc(1)
+class TestNvmlCard:
+    def test_before_cuda_starts(self) -> None:
+        """Only NVML can name the card now."""
+
+    def test_afterwards(self, facts: Facts) -> None:
+        facts["name"] = torch.cuda.get_device_name(0)
+        facts["found"] = tools.nvml_card() is not None
+        alloc(1)
 
 
 @measured
