@@ -62,7 +62,8 @@ class Recording:
         return f"a real {name}" if name else "a machine on which CUDA did not start"
 
     def libraries(self) -> dict[str, str]:
-        return {name: self.versions.get(name, "absent") for name in _LIBRARIES}
+        """The release of each installed library that can move a figure, without its build."""
+        return {n: v.partition("+")[0] for n, v in self.versions.items() if n in _LIBRARIES}
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "made_on": self.origin, **asdict(self)}

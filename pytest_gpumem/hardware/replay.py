@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, get_args
 
 from pytest_gpumem import simulator
 from pytest_gpumem.data.jsonfile import DamagedFile
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, format_size
 from pytest_gpumem.hardware.lab import open_lab
 from pytest_gpumem.hardware.probes import CUDA
 from pytest_gpumem.hardware.recording import SETTINGS, Recording, read_recording
@@ -39,6 +39,7 @@ def replay(path: Path) -> bool:
         environ.pop(name, None)
     environ |= {name: value for name, value in recorded.settings.items() if name in SETTINGS}
     replayed = Recording.begin((step.name for step in steps), simulated=True, environ=environ)
+    changed = _changed_libraries(recorded, replayed)
     width = max(map(len, [CUDA.name, *recorded.steps, *recorded.pending]))
     verdicts: Counter[Verdict] = Counter()
 
@@ -49,12 +50,15 @@ def replay(path: Path) -> bool:
 
     with tempfile.TemporaryDirectory() as folder:
         card = _write_card(recorded, path, Path(folder, "card.json"))
-        print(*map(one_line, _heading(path, recorded, replayed)), sep="\n")
+        print(one_line(f"{path} was recorded on {recorded.origin}."))
+        for name, (then, now) in changed.items():
+            print(one_line(f"{name} was {then} and is {now}."))
         with open_lab(environ, card) as lab:
             for step, finding in run_steps(lab, steps, replayed):
                 if not replayed.card:
                     raise simulator.SimulatorError(f"the simulator did not start: {finding.seen}")
-                show(step.name, compare(recorded, step.name, finding))
+                other_versions = bool(changed.keys() & {"torch", *step.needs})
+                show(step.name, compare(recorded, step.name, finding, other_versions))
     for name, finding in recorded.steps.items():
         if name not in replayed.steps:
             why = "this version has no such step" if name in tried else f"skipped: {finding.seen}"
@@ -77,14 +81,16 @@ def _write_card(recorded: Recording, source: Path, path: Path) -> Path:
     return path
 
 
-def _heading(path: Path, recorded: Recording, replayed: Recording) -> Iterator[str]:
-    yield f"{path} was recorded on {recorded.origin}."
-    for name, version in recorded.libraries().items():
-        if version not in ("absent", here := replayed.libraries()[name]):
-            yield f"{name} was {version} and is {here}, which can itself move a figure."
+def _changed_libraries(recorded: Recording, replayed: Recording) -> dict[str, tuple[str, str]]:
+    then, now = recorded.libraries(), replayed.libraries()
+    return {
+        name: (then[name], now[name]) for name in then if then[name] != now.get(name, then[name])
+    }
 
 
-def compare(recording: Recording, name: str, simulated: Finding) -> Comparison:
+def compare(
+    recording: Recording, name: str, simulated: Finding, other_versions: bool = False
+) -> Comparison:
     """The step `name` of `recording`, against what the simulator found for it."""
     recorded = recording.steps[name]
     if simulated.status == "skipped":
@@ -107,6 +113,8 @@ def compare(recording: Recording, name: str, simulated: Finding) -> Comparison:
             remark += f" ({now - then:+,})"
             if recording.accepted.get(name, {}).get(figure) == now:
                 cause = "accepted in the recording"
+            elif other_versions and abs(now - then) <= DEFAULT_TOLERANCE.of(then):
+                cause = "within the default tolerance, under other versions"
             elif figure == "peak" and now < then and not recording.simulated:
                 # A closed library's workspace can only add to a real card's peak.
                 cause = next((n for n in simulated.notes if "workspace not modelled" in n), None)

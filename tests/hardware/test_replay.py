@@ -46,6 +46,15 @@ def test_verdicts(recorded, simulated, options, verdict):
     assert compare(recording_of(recorded, **options), "step", simulated).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("size", "other_versions", "verdict"),
+    [(9 << 20, True, "explained"), ((9 << 20) + 1, True, "DIFFERS"), (9 << 20, False, "DIFFERS")],
+)
+def test_other_versions_excuse_no_more_than_the_tolerance(size, other_versions, verdict):
+    recording = recording_of(peak(8 << 20))
+    assert compare(recording, "step", peak(size), other_versions).verdict == verdict
+
+
 def test_what_the_simulator_only_assumes_is_shown_and_does_not_count():
     recorded, simulated = (Finding("ok", "", facts={"context_bytes": n << 20}) for n in (600, 520))
     assert compare(recording_of(recorded), "step", simulated) == (
