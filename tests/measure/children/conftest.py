@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 from quick import KEEP_BYTECODE, once
-from support import fresh_gpu
 
 from pytest_gpumem import simulator
 
@@ -22,6 +21,18 @@ ENVIRON = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTEST_PLUGINS": "pytest_gpumem.plugin",
 }
+NEED_TWO_CARDS = (
+    *("card[second]", "context_of_unstated_cost", "imbalance", "other_card", "ranks", "torchrun"),
+)
+
+
+class Scenarios(dict):
+    def __getitem__(self, name):
+        import torch
+
+        if name.startswith(NEED_TWO_CARDS) and torch.cuda.device_count() < 2:
+            pytest.skip(f"the scenario {name} needs two GPUs")
+        return super().__getitem__(name)
 
 
 @pytest.fixture(scope="session")
@@ -31,8 +42,9 @@ def run_scenarios(tmp_path_factory):
             folder = tmp_path_factory.mktemp("scenarios")
             shutil.copytree(Path(__file__).with_name("scenarios"), folder, dirs_exist_ok=True)
             (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error::ResourceWarning")
-        options = ["--gpumem-json=results.json", *fresh_gpu("a100-40gb:2")]
-        options += ["--gpumem-value-limit=0"] if simulator.active() else []
+        options = ["--gpumem-json=results.json"]
+        if simulation := simulator.active():  # cards like this run's, be it one or several
+            options += [f"--gpumem-simulate={simulation.spec}", "--gpumem-value-limit=0"]
         done = subprocess.run(
             [sys.executable, "-m", "pytest", *options, *args],
             cwd=folder,
@@ -66,4 +78,4 @@ def strict_run(run_scenarios, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tests(strict_run):
     """Each scenario's result, by its name without `test_`."""
-    return strict_run.tests
+    return Scenarios(strict_run.tests)

@@ -3,6 +3,8 @@
 import pytest
 from support import PYTHON, MiB, checks_failed, phase
 
+from pytest_gpumem import simulator
+
 SUM = "sum of separate peaks"
 
 
@@ -18,7 +20,10 @@ def peaks(section):
 
 
 def assert_exact(test):
-    assert (test["outcome"], test["verdict"], test["notes"]) == ("passed", "passed", [])
+    marks = test["notes"]
+    if not simulator.active():  # only the simulator states what a child's new context costs
+        marks = [note for note in marks if not note.startswith("non_torch not measured")]
+    assert (test["outcome"], test["verdict"], marks) == ("passed", "passed", [])
     assert (test["peak"], test["residual"]) == (48 * MiB, 0)
 
 

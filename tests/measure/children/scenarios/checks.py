@@ -91,9 +91,17 @@ def test_frees_after_answering(server):
     server.call(free_after_answering)
 
 
+@pytest.fixture(scope="module")
+def server_with_a_cache():
+    """Not `server`, whose live tensors leave gaps that depend on the card's workspace size."""
+    with Worker() as worker:
+        worker.call(scratch)
+        yield worker
+
+
 @pytest.mark.gpumem(max_reserved="20 MiB")
-def test_reserved_whatever_is_cached(server):
-    server.call(scratch)
+def test_reserved_whatever_is_cached(server_with_a_cache):
+    server_with_a_cache.call(scratch)
 
 
 def spin():
