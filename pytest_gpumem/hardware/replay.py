@@ -115,7 +115,7 @@ def compare(
                 cause = "accepted in the recording"
             elif other_versions and abs(now - then) <= DEFAULT_TOLERANCE.of(then):
                 cause = "within the default tolerance, under other versions"
-            elif figure == "peak" and now < then and not recording.simulated:
+            elif figure in ("peak", "own_peak") and now < then and not recording.simulated:
                 # A closed library's workspace can only add to a real card's peak.
                 cause = next((n for n in simulated.notes if "workspace not modelled" in n), None)
         remarks.append(f"{remark}, {cause}" if cause else remark)

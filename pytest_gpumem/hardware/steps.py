@@ -54,19 +54,25 @@ def ok_if(condition: object) -> Status:
 
 
 def gated_figures(section: SectionData) -> dict[str, int | None]:
-    return {"peak": section["peak"], "residual": section["residual"]}
+    return {
+        "peak": section["peak"],
+        "own_peak": section["own_peak"],
+        "residual": section["residual"],
+    }
 
 
 def describe(figures: Mapping[str, int | None]) -> str:
+    """own_peak is left out where it would only repeat peak."""
     return ", ".join(
         f"{name} {'not measured' if size is None else format_exact(size)}"
         for name, size in figures.items()
+        if name != "own_peak" or size != figures["peak"]
     )
 
 
 def expect(section: SectionData, *, peak: int, residual: int = 0) -> Finding:
-    """Hold a test or phase to figures that are known to the byte."""
-    figures, wanted = gated_figures(section), {"peak": peak, "residual": residual}
+    """Hold a test or phase to figures that are known to the byte. It has no workspace."""
+    figures, wanted = gated_figures(section), {"peak": peak, "own_peak": peak, "residual": residual}
     seen = describe(figures)
     if figures != wanted:
         seen += f"; expected {describe(wanted)}"

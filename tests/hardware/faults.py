@@ -84,13 +84,7 @@ def slow_nvml():
 
 
 def large_kernels():
-    convolve = torch.nn.functional.conv2d
-
-    def load_and_convolve(*args):
-        ENTERED.enter_context(tools.outside_torch(130))
-        return convolve(*args)
-
-    torch.nn.functional.conv2d = load_and_convolve
+    ENTERED.enter_context(simulator.lazy_kernels("64 MiB"))
 
 
 def wrong_products():

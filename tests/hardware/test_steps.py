@@ -26,7 +26,7 @@ FAILURES = [
     ("nvml card", "nvml_names_another_card", "tesla-t4"),
     ("nvml process", "driver_charges_double", "non_torch 128.00 MiB"),
     ("nvml latency", "slow_nvml", "listing the card's processes takes"),
-    ("lazy loading", "large_kernels", "130.00 MiB; the allowance is 128.00 MiB"),
+    ("lazy loading", "large_kernels", "the allowance is 128.00 MiB"),
     ("streams", "nothing_is_freed", "peak 128.00 MiB"),
     ("capture", "device_is_synchronized_during_capture", "captur"),
     ("spawned child", "ChildrenEscape", "peak 0 B"),

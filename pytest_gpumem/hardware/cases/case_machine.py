@@ -122,10 +122,11 @@ def test_lazy_loading(gpumem: GpuMem) -> None:
 @measured
 def test_streams() -> None:
     side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
-        tools.keep_the_stream_busy()
-    for _ in range(8):
-        alloc(16).record_stream(side)
+    with simulator.lag() if simulator.active() else contextlib.nullcontext():
+        with torch.cuda.stream(side):
+            tools.keep_the_stream_busy()
+        for _ in range(8):
+            alloc(16).record_stream(side)
 
 
 @pytest.fixture(scope="class")
@@ -172,7 +173,7 @@ def test_sticky_error() -> None:
     shared = pinned.to("cuda", non_blocking=True)
     shared.record_stream(torch.cuda.Stream())
     if simulator.active():
-        simulator.inject_error()
+        simulator.inject_error(in_destructors=True)
     else:
         shared[torch.tensor([2 * KiB], device="cuda")]  # a device-side assertion
     torch.cuda.synchronize()
