@@ -80,14 +80,17 @@ def workspaces(lab: Lab) -> Finding:
 
 
 def nvml_card(lab: Lab) -> Finding:
-    run = lab.passing("case_machine.py::TestNvmlCard")
-    name, files = run.facts["name"], sorted({test["gpu"] or "nothing" for test in run.tests})
-    seen = f"baselines of {name} are filed as {' and '.join(files) or 'nothing'}"
-    if [_letters(file.removesuffix("-simulated")) for file in files] != [_letters(name)]:
-        return Finding("failed", seen)
-    if not run.facts["found"]:
-        return Finding("limited", f"NVML has no card with torch's UUID; {_NO_NON_TORCH}")
-    return Finding("ok", f"NVML knows torch's UUID; {seen}")
+    run = lab.passing("case_machine.py::test_nvml_card")
+    name, nvml_name = run.facts["name"], run.facts.get("nvml_name")
+    filed_as = run.test["gpu"] or "nothing"
+    if _letters(filed_as.removesuffix("-simulated")) != _letters(name):
+        return Finding("failed", f"baselines of {name} are filed as {filed_as}")
+    if nvml_name is None:
+        return Finding("limited", "NVML names no card with torch's UUID; non_torch needs one")
+    # Under MIG, only one of the two may add the instance's size to the name.
+    shorter, longer = sorted(map(_letters, (name, nvml_name)), key=len)
+    seen = f"NVML has torch's {name} as {nvml_name}; its baselines are filed as {filed_as}"
+    return Finding(ok_if(longer.startswith(shorter)), seen)
 
 
 def _letters(name: str) -> str:
@@ -193,7 +196,7 @@ PROBES = [
         workspaces,
         "A test that multiplies matrices can read as a leak, or have a peak that depends on order.",
     ),
-    Step("nvml card", nvml_card, "Tests are compared with another card's baselines."),
+    Step("nvml card", nvml_card, "non_torch or the baselines are another card's."),
     Step("nvml process", nvml_process, "non_torch is wrong. peak and residual do not need it."),
     Step(
         "nvml latency",

@@ -23,7 +23,7 @@ FAILURES = [
     ("counters", "nothing_is_freed", "residual 48.00 MiB"),
     ("history", "history_records_nothing", "a peak of 40 MiB before a workspace reads"),
     ("workspaces", "workspaces_stay", "and then peak"),
-    ("nvml card", "nvml_names_another_card", "tesla-t4"),
+    ("nvml card", "nvml_names_another_card", "as Tesla T4"),
     ("nvml process", "driver_charges_double", "non_torch 128.00 MiB"),
     ("nvml latency", "slow_nvml", "listing the card's processes takes"),
     ("lazy loading", "large_kernels", "the allowance is 128.00 MiB"),

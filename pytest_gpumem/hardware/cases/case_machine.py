@@ -77,14 +77,12 @@ def test_workspaces(gpumem: GpuMem, facts: Facts) -> None:
 
 
 @measured
-class TestNvmlCard:
-    def test_before_cuda_starts(self) -> None:
-        """Only NVML can name the card now."""
-
-    def test_afterwards(self, facts: Facts) -> None:
-        facts["name"] = torch.cuda.get_device_name(0)
-        facts["found"] = tools.nvml_card() is not None
-        alloc(1)
+def test_nvml_card(facts: Facts) -> None:
+    facts["name"] = torch.cuda.get_device_name(0)
+    if (card := tools.nvml_card()) is not None:
+        # Some drivers under WSL give a name that is no UTF-8.
+        with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
+            facts["nvml_name"] = pynvml.nvmlDeviceGetName(card)
 
 
 @measured
