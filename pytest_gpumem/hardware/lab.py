@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpumem.data.results import Result, SectionData
-from pytest_gpumem.hardware.steps import Stopped
+from pytest_gpumem.hardware.findings import Stopped
 from pytest_gpumem.report.files import read_results
 
 PATIENCE = 180.0  # seconds for one run of pytest

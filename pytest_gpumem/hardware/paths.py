@@ -7,16 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.hardware.findings import Finding, Stopped, describe, expect, gated_figures, ok_if
 from pytest_gpumem.hardware.lab import Lab, Run
-from pytest_gpumem.hardware.steps import (
-    Finding,
-    Step,
-    Stopped,
-    describe,
-    expect,
-    gated_figures,
-    ok_if,
-)
+from pytest_gpumem.hardware.steps import Step
 
 _GATED = "case_paths.py::test_gated"
 

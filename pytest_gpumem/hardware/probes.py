@@ -7,16 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_gpumem.data.sizes import MiB, format_size
+from pytest_gpumem.hardware.findings import Finding, Status, describe, expect, gated_figures, ok_if
 from pytest_gpumem.hardware.lab import Lab
-from pytest_gpumem.hardware.steps import (
-    Finding,
-    Status,
-    Step,
-    describe,
-    expect,
-    gated_figures,
-    ok_if,
-)
+from pytest_gpumem.hardware.steps import Step
 
 LAZY_LOADING_ALLOWANCE = 128 * MiB  # the default of gpumem_non_torch_allowance on a real card
 

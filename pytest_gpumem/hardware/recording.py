@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from pytest_gpumem.data import jsonfile
 from pytest_gpumem.data.jsonfile import DamagedFile
-from pytest_gpumem.hardware.steps import Finding, Status
+from pytest_gpumem.hardware.findings import Finding, Status
 from pytest_gpumem.report import save_report
 
 FORMAT = 1

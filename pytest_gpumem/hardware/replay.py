@@ -13,10 +13,10 @@ from typing import Literal, NamedTuple, get_args
 from pytest_gpumem import simulator
 from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, format_size
+from pytest_gpumem.hardware.findings import Finding
 from pytest_gpumem.hardware.lab import open_lab
 from pytest_gpumem.hardware.probes import CUDA
 from pytest_gpumem.hardware.recording import SETTINGS, Recording, read_recording
-from pytest_gpumem.hardware.steps import Finding
 from pytest_gpumem.hardware.trial import STEPS, run_steps
 from pytest_gpumem.report.markup import one_line
 from pytest_gpumem.simulator.catalogue import find_card

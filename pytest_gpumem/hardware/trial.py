@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import get_args
 
 from pytest_gpumem import simulator
+from pytest_gpumem.hardware.findings import Finding, Status, Stopped
 from pytest_gpumem.hardware.lab import Lab, OutOfTime, open_lab
 from pytest_gpumem.hardware.paths import PATHS
 from pytest_gpumem.hardware.probes import CUDA, PROBES
 from pytest_gpumem.hardware.recording import Recording
-from pytest_gpumem.hardware.steps import Finding, Status, Step, Stopped
+from pytest_gpumem.hardware.steps import Step
 from pytest_gpumem.hardware.workloads import WORKLOADS
 from pytest_gpumem.report.markup import one_line
 

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_gpumem.hardware.steps import Finding, Step, describe, gated_figures, ok_if
-
-if TYPE_CHECKING:
-    from pytest_gpumem.hardware.lab import Lab
+from pytest_gpumem.hardware.findings import Finding, describe, gated_figures, ok_if
+from pytest_gpumem.hardware.lab import Lab
+from pytest_gpumem.hardware.steps import Step
 
 
 @dataclass(frozen=True)

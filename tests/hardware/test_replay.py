@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from pytest_gpumem import cli
+from pytest_gpumem.hardware.findings import Finding
 from pytest_gpumem.hardware.lab import Lab
 from pytest_gpumem.hardware.recording import Recording, read_recording
 from pytest_gpumem.hardware.replay import compare
-from pytest_gpumem.hardware.steps import Finding
 from pytest_gpumem.hardware.trial import STEPS, run_step
 
 UNSEEN = ["workspace not modelled: convolution (cuDNN)"]
