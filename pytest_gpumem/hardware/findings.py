@@ -38,12 +38,8 @@ def ok_if(condition: object) -> Status:
     return "ok" if condition else "failed"
 
 
-def gated_figures(section: SectionData) -> dict[str, int | None]:
-    return {
-        "peak": section["peak"],
-        "own_peak": section["own_peak"],
-        "residual": section["residual"],
-    }
+def gated_figures(section: Mapping[str, Any]) -> dict[str, int | None]:
+    return {name: section[name] for name in ("peak", "own_peak", "residual")}
 
 
 def describe(figures: Mapping[str, int | None]) -> str:
