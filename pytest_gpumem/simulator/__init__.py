@@ -7,6 +7,7 @@ from pytest_gpumem.simulator.catalogue import Card
 from pytest_gpumem.simulator.command import exec_simulated
 from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.simulator.faults import hide_from_nvml, inject_error, lag, lazy_kernels
+from pytest_gpumem.simulator.ranks import one_rank
 from pytest_gpumem.simulator.simulation import Simulation, activate, active, without_simulation
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "inject_error",
     "lag",
     "lazy_kernels",
+    "one_rank",
     "without_simulation",
 ]

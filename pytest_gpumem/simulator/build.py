@@ -68,7 +68,7 @@ def _fingerprint(toolkit: Toolkit) -> str:
     recipe = [Path(__file__), _HERE / "symbols.py", *sorted(_HERE.glob("**/*.h"))]
     for path in (*_sources(), *recipe, toolkit.include / "cuda_runtime_api.h"):
         digest.update(path.read_bytes())
-    for path in filter(None, (toolkit.runtime, *toolkit.blas, toolkit.pynvml)):
+    for path in filter(None, (toolkit.runtime, *toolkit.blas, toolkit.pynvml, toolkit.nccl)):
         digest.update(f" {path.stat().st_size}".encode())
     return f"cuda{toolkit.major}-{digest.hexdigest()[:16]}"
 

@@ -15,16 +15,20 @@ from pytest_gpumem.startup import patches
 MACHINE_VARIABLE = "PYTEST_GPUMEM_MACHINE"
 LEDGER_VARIABLE = "PYTEST_GPUMEM_LEDGER"
 
-_REPLACED = re.compile(r"lib(cuda|cudart|nvidia-ml)([-.][0-9a-f]{8})?\.so[.0-9]*")
+_REPLACED = re.compile(r"lib(cuda|cudart|nccl|nvidia-ml)([-.][0-9a-f]{8})?\.so[.0-9]*")
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "gpumem_device_range": (ctypes.c_int, [ctypes.c_void_p] * 3),
     "gpumem_hide_from_nvml": (ctypes.c_int, [ctypes.c_int]),
     "gpumem_inject_error": (None, [ctypes.c_int]),
+    "gpumem_ipc_state": (ctypes.c_int, [ctypes.c_void_p, ctypes.c_int]),
     "gpumem_lag": (None, [ctypes.c_int]),
     "gpumem_ledger_address": (ctypes.c_char_p, []),
+    "gpumem_nccl_play_alone": (ctypes.c_int, [ctypes.c_int]),
+    "gpumem_nccl_set_timeout": (None, [ctypes.c_double]),
     "gpumem_set_architecture": (None, [ctypes.c_int]),
     "gpumem_set_copy_limit": (None, [ctypes.c_size_t]),
     "gpumem_set_kernel_bytes": (ctypes.c_size_t, [ctypes.c_size_t]),
+    "ncclGetLastError": (ctypes.c_char_p, [ctypes.c_void_p]),
 }
 
 _library: ctypes.CDLL | None = None

@@ -1,4 +1,4 @@
-"""Write a body for every CUDA, cuBLAS and NVML function that standin/ does not define.
+"""Write a body for every CUDA, cuBLAS, NCCL and NVML function that standin/ does not define.
 
 The bodies are weak, so a hand-written one wins. None is left to the real libraries, which would
 answer for a machine with no GPU, or worse, for a real one.
@@ -24,7 +24,7 @@ _BLAS_NEEDS_NO_GPU = re.compile(r"cublas\w*Get(Version|CudartVersion|Property|St
 _PRELUDE = """\
 #define WEAK __attribute__((weak)) int
 int refuse(const char *, int), refuse_quietly(const char *, int), refuse_runtime(const char *);
-int gpumem_blas_compute(void);
+int gpumem_blas_compute(void), refuse_nccl(const char *);
 """
 
 
@@ -38,6 +38,7 @@ def remaining_source(toolkit: Toolkit, exports_of: Callable[[Path], str]) -> str
         [
             _PRELUDE,
             *(f"WEAK {name}(void) {{ return {bodies[name]}; }}\n" for name in sorted(bodies)),
+            _nccl_version(toolkit),
             "const struct { const char *name; void *function; } gpumem_entry_points[] = {\n",
             *(f'{{"{name}", {symbol}}},\n' for name, symbol in driver.items()),
             "{0}};\n",
@@ -55,12 +56,22 @@ def _bodies(toolkit: Toolkit, exports_of: Callable[[Path], str]) -> Iterator[tup
             yield name, "0"
         elif not _BLAS_NEEDS_NO_GPU.fullmatch(name):
             yield name, f'refuse("{name}", {_BLAS_NOT_SUPPORTED})'
+    for name in re.findall(r" [TW] (nccl\w+)", exports_of(toolkit.nccl) if toolkit.nccl else ""):
+        if name != "ncclGetVersion" and not name.startswith("ncclParam"):
+            yield name, f'refuse_nccl("{name}")'
     bindings = toolkit.pynvml.read_text(encoding="utf-8") if toolkit.pynvml else ""
     # torch asserts that these exist whenever it runs out of memory.
     always = ["nvmlDeviceGetNvLinkRemoteDeviceType", "nvmlDeviceGetNvLinkRemotePciInfo_v2"]
     for name in (*always, *re.findall(r'FunctionPointer\("(nvml\w+)"\)', bindings)):
         # Real cards lack many of NVML's queries too, so programs try them and move on.
         yield name, f'refuse_quietly("{name}", {_NVML_NOT_SUPPORTED})'
+
+
+def _nccl_version(toolkit: Toolkit) -> str:
+    """That of the real library, since programs choose their calls by it."""
+    header = toolkit.nccl_header.read_text(encoding="utf-8") if toolkit.nccl_header else ""
+    code = re.search(r"define NCCL_VERSION_CODE (\d+)", header)
+    return f"int ncclGetVersion(int *out) {{ *out = {code[1]}; return 0; }}\n" if code else ""
 
 
 def _driver_functions(header: str) -> dict[str, str]:

@@ -25,6 +25,8 @@ class Toolkit:
     runtime: Path
     blas: tuple[Path, ...]
     pynvml: Path | None
+    nccl: Path | None
+    nccl_header: Path | None
 
 
 def find_toolkit() -> Toolkit:
@@ -39,10 +41,13 @@ def find_toolkit() -> Toolkit:
     major = _cuda_major(torch.with_name("version.py"))
     roots = _roots(torch.parent.parent, major)
 
+    def search(name: str, *folders: str) -> Path | None:
+        paths = (root / folder / name for root in roots for folder in folders)
+        return next((path for path in paths if path.exists()), None)
+
     def find(name: str, *folders: str) -> Path:
-        for path in (root / folder / name for root in roots for folder in folders):
-            if path.exists():
-                return path
+        if path := search(name, *folders):
+            return path
         raise SimulatorError(
             f"The simulator is built from the CUDA {major} files that come with torch, and {name} "
             f"is not among them. Set CUDA_HOME to a CUDA {major} toolkit, or install torch with "
@@ -53,7 +58,8 @@ def find_toolkit() -> Toolkit:
         find(f"lib{name}.so.{major}", "lib", "lib64") for name in ("cudart", "cublas", "cublasLt")
     )
     include = find("cuda_runtime_api.h", "include").parent
-    return Toolkit(major, include, runtime, tuple(blas), _source_of("pynvml"))
+    nccl = search("libnccl.so.2", "lib", "lib64"), search("nccl.h", "include")
+    return Toolkit(major, include, runtime, tuple(blas), _source_of("pynvml"), *nccl)
 
 
 def _source_of(module: str) -> Path | None:
@@ -83,8 +89,9 @@ def _roots(site_packages: Path, major: int) -> list[Path]:
         *(
             Path(site, "nvidia", wheel)
             for site in [str(site_packages), *sys.path]
-            for wheel in wheels
+            for wheel in [*wheels, "nccl"]
         ),
         Path(sys.prefix, "targets", f"{os.uname().machine}-linux"),
         Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"),
+        Path(sys.prefix),  # conda's NCCL
     ]

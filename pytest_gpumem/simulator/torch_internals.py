@@ -8,6 +8,8 @@ from types import ModuleType
 NEEDED = (
     "Tensor._indices",
     "Tensor._values",
+    "UntypedStorage._new_shared_cuda",
+    "UntypedStorage._share_cuda_",
     "_C.DisableTorchFunction",
     "_C.DispatchKey",
     "_C.DispatchKeySet",

@@ -224,6 +224,14 @@ SIMULATED_CUDA = Patch(
     "torch.cuda.CUDAGraph.capture_begin",
     "torch.cuda.CUDAGraph.capture_end",
     "torch.cuda.CUDAGraph.replay",
+    "torch.UntypedStorage._share_cuda_",
+    "torch.UntypedStorage._new_shared_cuda",
+    "torch.distributed.ProcessGroupNCCL.__init__",
+    "torch.distributed.ProcessGroup._allgather_base",
+    "torch.distributed.ProcessGroup._reduce_scatter_base",
+    "torch.distributed.ProcessGroup.all_gather_single",
+    "torch.distributed.ProcessGroup.allreduce",
+    "torch.distributed.ProcessGroup.reduce_scatter_single",
     "triton.runtime.jit.JITFunction.run",
     "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run",
     "triton.runtime.autotuner.Autotuner._bench",
@@ -240,6 +248,20 @@ its simulated cards, and without them would compute wrong values there."""
 
 WORKER_CARDS = Patch("$CUDA_VISIBLE_DEVICES", "$CUDA_DEVICE_ORDER", "$PYTEST_GPUMEM_WORKER")
 """An xdist worker's own card, under `--gpumem-share-gpus`. Undone as that worker's pytest ends."""
+
+NCCL_WATCHDOG = Patch("$TORCH_NCCL_BLOCKING_WAIT")
+"""A simulated process group gets no watchdog thread, whose timing would move figures."""
+
+ONE_RANK = Patch(
+    "$RANK",
+    "$WORLD_SIZE",
+    "$LOCAL_RANK",
+    "$LOCAL_WORLD_SIZE",
+    "torch.distributed.broadcast_object_list",
+    "torch.distributed.recv_object_list",
+    "torch.distributed.scatter_object_list",
+)
+"""While a test plays one rank: what a launcher would set, and calls that need the absent ranks."""
 
 REPEATABLE_LOADING = Patch("$HF_DEACTIVATE_ASYNC_LOAD")
 """transformers loads on one thread, during `models.load`."""

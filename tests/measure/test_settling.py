@@ -1,9 +1,6 @@
 """What is freed at a boundary, so that no figure depends on what came before."""
 
-import pytest
 from support import MiB, figures, phase
-
-from pytest_gpumem import simulator
 
 MATMUL = """
         def matmul():
@@ -84,8 +81,6 @@ def test_a_gradient_that_autograds_thread_has_yet_to_drop_is_no_residual(suite):
 
 
 def test_a_tensor_that_was_lent_to_a_child_is_no_residual(suite):
-    if simulator.active():
-        pytest.skip("needs a real GPU: the simulator refuses CUDA IPC")
     suite.write("""
         import torch.multiprocessing
 

@@ -10,6 +10,7 @@ import torch
 
 from pytest_gpumem import simulator
 from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.simulator.values import events
 
 fresh_process = pytest.mark.fresh_process
 
@@ -172,3 +173,18 @@ def test_with_an_old_driver_nvml_lists_a_card_that_cuda_cannot_start(run_python,
     """)
     assert run.stdout.splitlines() == ["Tesla T4", "False"]
     assert "RuntimeError: The NVIDIA driver on your system is too old" in run.stderr
+
+
+@fresh_process
+def test_many_live_graphs_are_marked():
+    def notes_of_capture():
+        start = events.checkpoint()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            torch.cuda._sleep(1)
+        return events.since(start).notes
+
+    graphs, many = [], "memory outside torch is not modelled: more than 8 CUDA graphs are alive"
+    assert [notes_of_capture() for _ in range(9)] == [()] * 8 + [(many,)]
+    graphs.clear()
+    assert notes_of_capture() == ()

@@ -52,15 +52,17 @@ def test_a_call_with_no_model_is_refused_by_name(call):
     assert f"{call} {REFUSED}" in library.cudaGetErrorString(801).decode()
 
 
-def test_sharing_a_tensor_with_another_process_is_refused():
-    with pytest.raises(RuntimeError, match=f"cudaIpcGetMemHandle {REFUSED}"):
+@pytest.mark.fresh_process(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+def test_sharing_an_expandable_segment_with_another_process_is_refused():
+    with pytest.raises(RuntimeError, match=f"cuMemExportToShareableHandle {REFUSED}"):
         torch.multiprocessing.reductions.reduce_tensor(torch.ones(4, device="cuda"))
     assert torch.ones(4, device="cuda").sum().item() == 4
 
 
-def test_nccl_is_refused():
-    with pytest.raises(RuntimeError, match=f"NCCL {REFUSED}"):
-        torch.cuda.nccl.all_reduce([torch.ones(4, device=device) for device in range(2)])
+def test_no_nccl_call_that_needs_a_gpu_reaches_the_real_library():
+    real = exports(find_toolkit().nccl, "nccl(?!Param)")
+    assert len(real) > 30
+    assert real <= exports(native.library()._name, "nccl")
 
 
 def test_gpu_direct_storage_is_refused():

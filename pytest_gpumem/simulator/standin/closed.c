@@ -9,7 +9,7 @@
 enum {
     CUDNN_NOT_SUPPORTED = 3000, CUSOLVER_NOT_SUPPORTED = 9,
     CUSPARSE_NOT_SUPPORTED = 10, CURAND_INITIALIZATION_FAILED = 203, NVJPEG_NOT_SUPPORTED = 9,
-    CUFILE_NOT_SUPPORTED = 5007, NVSHMEM_NOT_SUPPORTED = 3, NCCL_INVALID_USAGE = 5,
+    CUFILE_NOT_SUPPORTED = 5007, NVSHMEM_NOT_SUPPORTED = 3,
 };
 
 /* The older convolutions of TORCH_CUDNN_V8_API_DISABLED=1, and quantized pooling. */
@@ -49,15 +49,3 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) {
 const char *cudnnGetErrorString(int status) {
     return status == CUDNN_NOT_SUPPORTED ? refusal_or("not supported") : "cuDNN call failed";
 }
-
-static int refuse_nccl(void) { return refuse("NCCL", NCCL_INVALID_USAGE); }
-int ncclGetUniqueId(void) { return refuse_nccl(); }
-int ncclCommInitAll(void) { return refuse_nccl(); }
-int ncclCommInitRank(void) { return refuse_nccl(); }
-int ncclCommInitRankConfig(void) { return refuse_nccl(); }
-int ncclCommInitRankScalable(void) { return refuse_nccl(); }
-int ncclMemAlloc(void) { return refuse_nccl(); }
-int ncclGroupStart(void) { return 0; }
-int ncclGroupEnd(void) { return 0; }
-const char *ncclGetErrorString(int status) { return refusal_or("NCCL call failed"); }
-const char *ncclGetLastError(void *communicator) { return refusal_or(""); }

@@ -10,6 +10,7 @@ uint64_t launches(void) { return total_launches; }
 int launch_kernel(const void *kernel, cudaStream_t stream) {
     TRY(enter());
     TRY(load_kernel(kernel));
+    values_before_work();
     if (stream == UNKNOWN_STREAM || !capturing(stream)) lag_queue(stream);
     total_launches++;
     gpumem_values_launched();

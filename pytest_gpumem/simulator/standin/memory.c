@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static size_t copy_limit = 16 * MiB;
+size_t copy_limit = 16 * MiB;
 static size_t small_bytes[MAX_CARDS];
 
 /* Larger copies and fills move no bytes, so that a large model never touches RAM. */
@@ -73,6 +73,7 @@ int release(void *start, bool host) {
     size_t size = valid ? region->size : 0;
     if (valid) {
         refund(*region);
+        ipc_forget(region);
         region_remove(region);
     }
     unlock();
@@ -170,7 +171,7 @@ int gpumem_device_range(const void *address, void **start, size_t *size) {
     struct region region = look_up(address);
     *start = region.start;
     *size = region.size;
-    return region.size && (region.kind == DEVICE || region.kind == POOLED || region.kind == MAPPED);
+    return region.size && (region.kind == DEVICE || region.kind == POOLED || region.kind == MAPPED || region.kind == IMPORTED);
 }
 
 cudaError_t cudaHostGetDevicePointer(void **out, void *host, unsigned flags) {
@@ -193,6 +194,8 @@ static bool in_bounds(const void *start, size_t size) {
     return size <= (size_t)(region.start + region.size - (const char *)start);
 }
 
+bool is_cuda_memory(const void *start, size_t size) { return !size || (look_up(start).size && in_bounds(start, size)); }
+
 /* This takes the GIL, so no lock may be held. */
 static void announce(void *to, const void *from, size_t overwritten, bool skipped) {
     __auto_type listener = gpumem_values_raw_copy;
@@ -204,6 +207,7 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
     size_t width, size_t height, enum cudaMemcpyKind kind, cudaStream_t stream) {
     TRY(enter());
     if (!width || !height) return 0;
+    values_before_work();
     if (!in_bounds(to, (height - 1) * to_pitch + width) || !in_bounds(from, (height - 1) * from_pitch + width))
         return fail(cudaErrorInvalidValue);
     if (capturing(stream)) return launch_kernel(NULL, stream);

@@ -1,4 +1,4 @@
-/* A stand-in for the CUDA runtime, the driver, cuBLAS and NVML, as far as memory is concerned.
+/* A stand-in for the CUDA runtime, the driver, cuBLAS, NCCL and NVML, as far as memory is concerned.
  * Device memory is untouched host memory and kernels do nothing. Every call that these files do
  * not define gets a generated body that refuses it by name (see symbols.py).
  *
@@ -62,16 +62,39 @@ size_t ledger_used(int card);
 unsigned ledger_holdings(int card, struct holding holdings[MAX_PROCESSES]);
 
 /* regions.c: call with the lock held */
-enum kind { DEVICE, POOLED, MAPPED, MANAGED, PINNED, REGISTERED };
+enum kind { DEVICE, POOLED, MAPPED, IMPORTED, MANAGED, PINNED, REGISTERED };
 struct region { char *start; size_t size; enum kind kind; int device; void *owner; };
 bool region_add(struct region region);
 struct region *region_at(const void *address);
 void region_remove(struct region *region);
 
 /* memory.c */
+extern size_t copy_limit;
+bool is_cuda_memory(const void *start, size_t size);
 void *map_untouched(size_t size, size_t alignment, int protection);
 int allocate(void **out, size_t size, enum kind kind);
 int release(void *start, bool host);
+
+/* files.c */
+struct file_address { int pid, file; uint64_t inode; };
+struct file_address file_address_of(int file);
+bool file_is_held(struct file_address address);
+int file_open(struct file_address address);
+bool file_read(int file, void *to, size_t size, uint64_t offset);
+bool file_write(int file, const void *from, size_t size, uint64_t offset);
+void file_discard(int file, size_t size, uint64_t offset);
+
+/* ipc.c: call with the lock held */
+void ipc_forget(struct region *region);
+
+/* listeners.c */
+enum knowledge { KNOWN, GUESSED, UNKNOWN };
+void values_note(const char *text);
+enum knowledge values_before_send(const void *start, size_t size);
+bool values_before_receive(void *start, size_t size, enum knowledge knowledge); /* whether to write */
+void values_absent_ranks(void);
+bool values_captured(void *batch);
+void values_before_work(void);
 
 /* pools.c: call with the lock held */
 void pool_count(int device, int64_t change);
@@ -80,6 +103,7 @@ void pool_count(int device, int64_t change);
 bool capturing(cudaStream_t stream);
 int device_of(cudaStream_t stream);
 int forbid_during_capture(void);
+void collective_ends_on(cudaStream_t stream);
 
 /* lag.c */
 #define UNKNOWN_STREAM ((cudaStream_t)-1) /* work that may be on any stream of the current device */
@@ -100,6 +124,9 @@ int launch(void); /* work whose kernel and stream are not known */
 uint64_t launches(void);
 
 #pragma GCC visibility pop
+
+/* ledger.c */
+const char *gpumem_ledger_address(void);
 
 /* values/dry_run.c */
 void gpumem_values_launched(void);

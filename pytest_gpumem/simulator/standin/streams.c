@@ -4,7 +4,7 @@
 
 struct CUgraph_st { size_t nodes; };
 struct CUstream_st { unsigned flags; int priority, device; unsigned long long capture; };
-struct CUevent_st { unsigned flags; bool recorded; double milliseconds; unsigned long long capture; struct position position; };
+struct CUevent_st { unsigned flags; bool recorded, ends_collective; double milliseconds; unsigned long long capture; struct position position; };
 
 /* Streams and events name a capture by its id, which stops matching once it has ended. */
 static struct capture {
@@ -19,7 +19,8 @@ static struct capture {
 } captures[64];
 #define EACH_CAPTURE(c) for (struct capture *c = captures; c < captures + sizeof captures / sizeof *c; c++)
 
-static _Atomic int open_captures;
+static _Atomic int open_captures, executable_graphs;
+static __thread cudaStream_t after_collective = UNKNOWN_STREAM;
 static __thread enum cudaStreamCaptureMode thread_mode; /* its address identifies the thread */
 
 static bool is_default(cudaStream_t stream) { return (uintptr_t)stream <= (uintptr_t)cudaStreamPerThread; }
@@ -41,6 +42,10 @@ static int invalidate(struct capture *capture, int error) {
 }
 
 bool capturing(cudaStream_t stream) { return capture_of(stream); }
+
+/* torch records an event behind each collective. It polls that event in `wait()` only because its
+ * watchdog is off (see process_groups.py), which must neither spoil a capture nor end a lag. */
+void collective_ends_on(cudaStream_t stream) { after_collective = stream; }
 
 /* For the calls that CUDA deems unsafe while a capture is under way. */
 int forbid_during_capture(void) {
@@ -92,6 +97,7 @@ static int check_stream(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     TRY(check_stream(stream));
+    values_before_work();
     lag_wait(lag_end_of(stream));
     return 0;
 }
@@ -109,6 +115,7 @@ cudaError_t cudaDeviceSynchronize(void) {
     TRY(status);
     TRY(forbid_during_capture());
     TRY(enter());
+    values_before_work();
     lag_wait_for_device();
     return 0;
 }
@@ -156,6 +163,8 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
     event->position = lag_end_of(stream);
     event->milliseconds = now();
     event->recorded = true;
+    event->ends_collective = stream == after_collective;
+    if (event->ends_collective) after_collective = UNKNOWN_STREAM;
     event->capture = capturing(stream) && !(flags & cudaEventRecordExternal) ? stream->capture : 0;
     return 0;
 }
@@ -176,6 +185,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    if (event && event->ends_collective && !sticky_error) return 0;
     TRY(check_event(event));
     return lag_query(event->position);
 }
@@ -276,9 +286,15 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     return 0;
 }
 
+/* The driver holds memory for each graph, by a rule that is not published. A few cost little, and
+ * this many is where torch.compile warns of recording too many. */
+#define FEW_GRAPHS 8
+
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags) {
     TRY(enter());
-    return (*out = malloc(1)) ? 0 : fail(cudaErrorMemoryAllocation);
+    if (!(*out = malloc(1))) return fail(cudaErrorMemoryAllocation);
+    if (++executable_graphs > FEW_GRAPHS) values_note("memory outside torch is not modelled: more than 8 CUDA graphs are alive");
+    return 0;
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags) {
@@ -286,6 +302,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, unsign
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+    if (executable) executable_graphs--;
     free(executable);
     return 0;
 }

@@ -10,7 +10,7 @@ import torch
 from pytest_gpumem.simulator import native
 from pytest_gpumem.startup import patches
 
-from . import dry_run, events, exports, graphs, kernels, raw_copies, shapes, special
+from . import collectives, dry_run, events, exports, graphs, kernels, raw_copies, shapes, special
 from .budget import DEFAULT_LIMIT, SMALL, budget
 from .kernels import Kernel
 
@@ -69,6 +69,7 @@ def install(value_limit: int | None) -> None:
     graphs.install()
     exports.install()
     raw_copies.install()
+    collectives.install()
     sleep = dry_run.entered()(torch._C._cuda_sleep)  # a kernel that writes nothing
     patches.SIMULATED_CUDA.replace(torch._C, "_cuda_sleep", sleep)
     events.watch_stray_kernels(dry_run.strays)

@@ -34,6 +34,8 @@ class Deferred:
 entries: dict[int, Unknown | Deferred] = {}
 exported: set[int] = set()
 """Storages that are also seen under another address, where a deferred fill would be missed."""
+watchers: dict[int, Callable[[int], None]] = {}
+"""By storage, whom to tell when it becomes unknown."""
 _filling = threading.Lock()
 
 
@@ -59,6 +61,8 @@ def set_unknown(tensor: torch.Tensor, *, fresh: bool, guessed: bool = False) -> 
         if guessed and is_junk(tensor):
             guessed = _replaces(tensor, before)
     entries[address] = Unknown(extent, guessed)
+    if watcher := watchers.get(address):
+        watcher(address)
 
 
 def prepare_overwrite(tensor: torch.Tensor) -> None:

@@ -1,0 +1,70 @@
+"""What stands in for the other ranks, outside NCCL, while one process plays one of many."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from pytest_gpumem.simulator.errors import SimulatorError
+from pytest_gpumem.startup import patches
+
+_NCCL_ID = bytes(128)  # a rank that is alone never looks into one
+
+
+class Store(dist.Store):
+    """Has the ids that absent ranks would have made for NCCL, and never waits for anything else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else value
+
+    def get(self, key: str) -> bytes:
+        if key in self._values:
+            return self._values[key]
+        if "/cuda/" in key:
+            return _NCCL_ID
+        raise SimulatorError(
+            f"This process plays one rank, and no other will set {key!r} in the store. "
+            "Only NCCL's groups work here: gloo needs its peers to run."
+        )
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def add(self, key: str, amount: int) -> int:
+        self.set(key, str(total := int(self._values.get(key, 0)) + amount))
+        return total
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def delete_key(self, key: str) -> bool:
+        return self._values.pop(key, None) is not None
+
+
+def refuse_their_objects() -> None:
+    """A tensor from an absent rank can be marked unknown, but a Python object cannot."""
+    for name in ("broadcast_object_list", "recv_object_list", "scatter_object_list"):
+        patches.ONE_RANK.wrap(dist, name, _only_from_here)
+
+
+def _only_from_here(transfer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(transfer).bind(*args, **kwargs).arguments
+    group, source = given.get("group"), given.get("group_src")
+    own = dist.get_rank() if source is None else dist.get_rank(group)
+    if source is None:
+        source = given.get("src") or 0
+    is_member = dist.get_rank(group) >= 0
+    if is_member and (source != own or transfer.__name__ == "recv_object_list"):
+        raise SimulatorError(
+            f"{transfer.__name__} needs objects from another rank, and this process plays rank "
+            f"{dist.get_rank()} alone. Play the rank that sends them, or run all the ranks."
+        )
+    return transfer(*args, **kwargs)

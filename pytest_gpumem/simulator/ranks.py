@@ -1,0 +1,53 @@
+"""One process plays one rank of many, under torch's real NCCL process group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from pytest_gpumem.simulator import native
+from pytest_gpumem.simulator.errors import SimulatorError
+from pytest_gpumem.startup import patches
+
+
+@contextmanager
+def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
+    """Be `rank` of `world_size` on the current card, with torch's default process group ready.
+
+    The other ranks do not exist, so what they would send is unknown, and is marked.
+    """
+    if not (type(world_size) is type(rank) is int and 0 <= rank < world_size):
+        raise SimulatorError(
+            f"There is no rank {rank!r} of {world_size!r}. Give a whole number of ranks from 1, "
+            "and a rank below it, counted from 0."
+        )
+    library = native.library()
+    import torch
+    import torch.distributed as dist
+
+    from pytest_gpumem.simulator import absent_ranks
+
+    if dist.is_initialized():
+        raise SimulatorError(
+            f"Cannot play rank {rank} of {world_size}: torch's default process group exists "
+            "already. Leave out init_process_group, or destroy the group that it made."
+        )
+    launcher = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": torch.cuda.current_device(),
+        "LOCAL_WORLD_SIZE": 1,
+    }
+    store = absent_ranks.Store()  # torch keeps only its C++ half alive
+    with ExitStack() as stack:
+        stack.callback(library.gpumem_nccl_play_alone, library.gpumem_nccl_play_alone(True))
+        stack.callback(patches.ONE_RANK.undo)
+        for name, value in launcher.items():
+            patches.ONE_RANK.set_variable(name, str(value))
+        absent_ranks.refuse_their_objects()
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=world_size)
+        try:
+            yield
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()

@@ -1,0 +1,47 @@
+/* Calls into the value layer, which is there once torch is imported. Each takes the GIL, so no
+ * lock may be held. Without it, all memory is known, and only large transfers are skipped. */
+#include "standin.h"
+
+struct {
+    void (*note)(const char *text);
+    int (*before_send)(const void *start, size_t size);
+    int (*before_receive)(void *start, size_t size, int knowledge);
+    void (*absent_ranks)(void);
+    int (*captured)(void *batch);
+    void (*before_work)(void);
+} gpumem_listeners;
+
+/* Read once: Python clears the listeners as it exits. */
+#define LISTENER(name) __auto_type listener = gpumem_listeners.name
+
+void values_note(const char *text) {
+    LISTENER(note);
+    if (listener) listener(text);
+}
+
+enum knowledge values_before_send(const void *start, size_t size) {
+    LISTENER(before_send);
+    return listener ? listener(start, size) : size > copy_limit ? UNKNOWN : KNOWN;
+}
+
+bool values_before_receive(void *start, size_t size, enum knowledge knowledge) {
+    LISTENER(before_receive);
+    if (listener) return listener(start, size, knowledge);
+    if (knowledge != KNOWN) fputs("pytest-gpumem: values skipped in NCCL\n", stderr);
+    return knowledge != UNKNOWN;
+}
+
+void values_absent_ranks(void) {
+    LISTENER(absent_ranks);
+    if (listener) listener();
+}
+
+bool values_captured(void *batch) {
+    LISTENER(captured);
+    return listener && listener(batch);
+}
+
+void values_before_work(void) {
+    LISTENER(before_work);
+    if (listener) listener();
+}

@@ -1,0 +1,80 @@
+"""One process plays one rank of many."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import outside_torch, read
+
+from pytest_gpumem import simulator
+from pytest_gpumem.simulator.values import events
+
+pytestmark = pytest.mark.fresh_process
+
+
+def cuda(*values):
+    return torch.tensor(values, device="cuda")
+
+
+@pytest.mark.parametrize("rank", [0, 300])
+def test_what_absent_ranks_would_send_is_marked_and_its_own_is_not(rank):
+    with simulator.one_rank(512, rank):
+        assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (rank, 512, "nccl")
+        start = events.checkpoint()
+        dist.broadcast(own := cuda(1.0), src=rank)
+        dist.reduce(own, dst=1)
+        dist.send(own, 7)
+        assert read(own) == [1]
+        assert not events.since(start).values_skipped
+
+        dist.all_reduce(total := cuda(1.0))
+        dist.broadcast(copy := cuda(1.0), src=1)
+        dist.recv(received := cuda(1.0), 7)
+        dist.reduce_scatter_tensor(part := cuda(1.0), cuda(*[1.0] * 512))
+        dist.all_gather_into_tensor(
+            large := torch.zeros(512, 1024, device="cuda"), cuda(*[1.0] * 1024)
+        )
+        dist.barrier()
+        assert [read(t) for t in (total, copy, received, part, large[0])] == [None] * 5
+        assert events.since(start).not_computable == ["what the other ranks would send"]
+
+
+def test_small_messages_are_taken_to_be_like_this_ranks():
+    with simulator.one_rank(4, 2):
+        dist.all_reduce(tokens := cuda(100))
+        assert (tokens.item(), read(tokens)) == (400, None)
+        dist.all_gather_object(shapes := [None] * 4, (3, 5))
+        assert shapes == [(3, 5)] * 4
+
+
+def test_a_mesh_has_a_communicator_for_each_dimension_and_all_is_undone():
+    before = dict(os.environ)
+    with simulator.one_rank(512, 259):
+        assert (os.environ["RANK"], os.environ["WORLD_SIZE"]) == ("259", "512")
+        mesh = dist.device_mesh.init_device_mesh("cuda", (256, 2))
+        for group in mesh.get_all_groups():
+            dist.all_reduce(cuda(1), group=group)
+        assert (list(mesh.get_coordinate()), outside_torch()) == ([129, 1], 688 + 544)
+    assert (dist.is_initialized(), outside_torch(), dict(os.environ)) == (False, 0, before)
+    with simulator.one_rank(1):
+        dist.all_reduce(only := cuda(3.0))
+        assert read(only) == [3]
+
+
+def test_what_needs_a_real_peer_is_refused():
+    with simulator.one_rank(4, 1):
+        dist.broadcast_object_list(["ours"], src=1)
+        for transfer in (dist.broadcast_object_list, dist.recv_object_list):
+            with pytest.raises(simulator.SimulatorError, match="needs objects from another rank"):
+                transfer([None], src=0)
+        with pytest.raises(simulator.SimulatorError, match="gloo needs its peers"):
+            dist.new_group(backend="gloo")
+        with pytest.raises(simulator.SimulatorError, match="exists already"), simulator.one_rank(2):
+            pass
+
+
+@pytest.mark.parametrize(("world_size", "rank"), [(0, 0), (2, 2), (2, -1), ("2", 0), (True, 0)])
+def test_a_rank_that_cannot_be_is_refused(world_size, rank):
+    with pytest.raises(simulator.SimulatorError, match="There is no rank"):
+        simulator.one_rank(world_size, rank).__enter__()
