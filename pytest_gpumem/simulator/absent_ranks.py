@@ -14,7 +14,7 @@ from pytest_gpumem.startup import patches
 _NCCL_ID = bytes(128)  # a rank that is alone never looks into one
 
 
-class Store(dist.Store):
+class Store(dist.Store):  # type: ignore[name-defined, misc]
     """Has the ids that absent ranks would have made for NCCL, and never waits for anything else."""
 
     def __init__(self) -> None:

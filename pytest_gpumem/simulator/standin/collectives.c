@@ -213,7 +213,10 @@ static int submit(struct operation o) {
     }
     if (o.count > SIZE_MAX / 8 / communicator->ranks || !is_cuda_memory(o.from, bytes_sent(&o)) || !is_cuda_memory(o.to, bytes_received(&o)))
         return nccl_fail(NCCL_INVALID_ARGUMENT, "%s: a buffer is not CUDA's memory, or is too short for %zu elements", name, o.count);
-    if (!o.count && o.call < SEND) return 0;
+    if (!o.count && o.call < SEND) {
+        collective_ends_on(o.stream);
+        return 0;
+    }
     if (sticky_error) return nccl_fail(NCCL_CUDA_ERROR, "Cuda failure %d '%s'", sticky_error, cudaGetErrorString(sticky_error));
     struct shape shape = shapes[o.call];
     if (o.call >= SEND) TRY(connect_peer(communicator, o.peer));

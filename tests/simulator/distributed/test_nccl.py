@@ -210,7 +210,7 @@ def test_a_communicator_that_does_not_fit_is_an_error():
     def run(rank):
         number = cuda(1)
         ballast = torch.empty(torch.cuda.mem_get_info()[0] - 500 * MiB, dtype=torch.uint8, device=0)
-        with pytest.raises(dist.DistBackendError, match="out of memory.*544 MiB on cuda:0"):
+        with pytest.raises(dist.DistBackendError, match=r"out of memory.*544 MiB on cuda:0"):
             dist.all_reduce(number)
         return outside_torch(), ballast.device.index
 

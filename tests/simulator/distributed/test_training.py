@@ -161,3 +161,19 @@ def test_accelerate_launch_runs_unchanged(bare_environ, tmp_path):
     assert run.returncode == 0, run.stderr
     seen = [json.loads((tmp_path / f"cuda:{index}.json").read_text()) for index in range(2)]
     assert seen == [["nccl", 3, [2, 4]]] * 2
+
+
+@fresh_process
+def test_a_pipeline_gives_the_cpus_gradients():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    def run(rank):
+        inputs, layers = batches(4).flatten(0, 1), slice(2 * rank, 2 * rank + 2)
+        part = new_model()[layers].cuda()
+        stage = PipelineStage(part, rank, 2, torch.device("cuda", rank))
+        schedule = Schedule1F1B(stage, 4, loss_fn=lambda output, _: output.square().mean())
+        schedule.step(target=inputs.cuda()) if rank else schedule.step(inputs.cuda())
+        expected = cpu_gradients(inputs)
+        torch.testing.assert_close(gradients_of(part), expected[2:] if rank else expected[:2])
+
+    on_ranks(2, run)
