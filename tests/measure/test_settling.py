@@ -1,6 +1,6 @@
 """What is freed at a boundary, so that no figure depends on what came before."""
 
-from support import MiB, figures, phase
+from support import MiB, figures, fresh_gpu, phase
 
 MATMUL = """
         def matmul():
@@ -103,7 +103,7 @@ def test_a_tensor_that_was_lent_to_a_child_is_no_residual(suite):
             events["dropped"].set()
             child.join()
     """)
-    test = suite.run_fresh().tests["test_it"]
+    test = suite.run_fresh(*fresh_gpu()).tests["test_it"]
     assert (test["outcome"], test["residual"]) == ("passed", 0)
     assert test["peak"] >= 8 * MiB
 
