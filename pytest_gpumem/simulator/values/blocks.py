@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 
 import torch
 
 from pytest_gpumem.simulator import native
+
+# A snapshot would also copy the allocator's history, which grows throughout a test.
+_OPTIONS = inspect.signature(torch.cuda.memory_snapshot).parameters
+_WITHOUT_HISTORY = {"include_traces": False} if "include_traces" in _OPTIONS else {}
 
 
 def of_torch() -> list[range]:
@@ -15,7 +20,7 @@ def of_torch() -> list[range]:
         return []
     return [
         range(block["address"], block["address"] + block["requested_size"])
-        for segment in torch.cuda.memory_snapshot()
+        for segment in torch.cuda.memory_snapshot(**_WITHOUT_HISTORY)
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     ]
