@@ -27,7 +27,7 @@ class Recording:
         self.spec = spec
         self.non_torch_allowance = non_torch_allowance
         test = Section(WHOLE_TEST, Measurement(), spec.keywords)
-        self.attempt = Attempt(spec.identity, test, spec.gpus)
+        self.attempt = Attempt(spec.identity, test, spec.gpus, world_size=spec.world_size)
         self.whole: OpenSection | None = None
         """The test's own section, once started."""
         self._meter: Meter | None = None  # while running

@@ -27,9 +27,10 @@ Entry = dict[str, Any]
 "children" counts the other processes that took part: their contexts are in none of the figures."""
 
 
-def count_key(gpus_used: int) -> str:
+def count_key(gpus_used: int, world_size: int | None = None) -> str:
     """A test that used no card is filed with those that used one, so that a change is compared."""
-    return f"{gpus_used} gpus" if gpus_used > 1 else "1 gpu"
+    cards = f"{gpus_used} gpus" if gpus_used > 1 else "1 gpu"
+    return f"{cards} of {world_size}" if world_size else cards
 
 
 def row_id(nodeid: str, kind: Kind) -> str:

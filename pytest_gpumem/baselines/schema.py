@@ -10,7 +10,7 @@ from pytest_gpumem.data import schema
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.results import Count, Kind, StateData
 
-_COUNT_KEY = re.compile(r"1 gpu|([2-9]|[1-9][0-9]{1,3}) gpus")
+_COUNT_KEY = re.compile(r"(1 gpu|([2-9]|[1-9][0-9]{1,3}) gpus)( of [1-9][0-9]*)?")
 _IN_EVERY_RECORD = ("peak", "residual")
 
 _Bytes = Annotated[int, schema.Rule("a whole number of bytes", lambda size: size >= 0)]

@@ -175,7 +175,7 @@ def _entries_of(result: Result) -> Iterator[tuple[_Key, Entry]]:
         return
     entry = entry_of(result) if is_test and result["recordable"] else None
     if entry:
-        yield _Key(nodeid, count_key(result["gpus_used"])), entry
+        yield _Key(nodeid, count_key(result["gpus_used"], result["world_size"])), entry
     opted_out = result["recordable"] and not (entry and "peak" in entry)
     if (opted_out or result["outcome"] in ("skipped", "xfailed")) and (
         left := left_behind_by(result)

@@ -18,6 +18,7 @@ from pytest_gpumem.checks.keywords import (
     parse_keywords,
 )
 from pytest_gpumem.checks.section import Keywords
+from pytest_gpumem.config import rank
 from pytest_gpumem.config.marker import NAME, stable_nodeid
 from pytest_gpumem.config.options import Settings, settings_key
 from pytest_gpumem.judge.attempt import Identity
@@ -30,6 +31,8 @@ class Spec:
     parameters: Mapping[str, object]
     isolate: bool = False
     gpus: int | None = None
+    world_size: int | None = None
+    rank: int = 0
 
     @property
     def estimate_arguments(self) -> dict[str, object]:
@@ -62,6 +65,7 @@ _PARSERS: dict[str, Parser] = {
     **table.PARSERS,
     "isolate": parse_flag,
     "gpus": parse_count,
+    **rank.PARSERS,
 }
 KEYWORDS = ", ".join(_PARSERS)
 
@@ -93,7 +97,8 @@ def _read(item: pytest.Item, settings: Settings) -> Spec:
     model = given.get("model") or _named_by(parameters, settings.model_params)
     quant = given.get("quant") or _named_by(parameters, settings.quant_params)
     identity = Identity(stable_nodeid(item), path, line, model, quant)
-    return Spec(identity, checks, parameters, given.get("isolate", False), given.get("gpus"))
+    placing = {name: given[name] for name in ("isolate", "gpus", *rank.PARSERS) if name in given}
+    return Spec(identity, checks, parameters, **placing)
 
 
 def _merge(marks: list[pytest.Mark], settings: Settings) -> _Merged:
@@ -103,6 +108,7 @@ def _merge(marks: list[pytest.Mark], settings: Settings) -> _Merged:
             raise KeywordError(f"it takes keywords only: {KEYWORDS}")
         keywords |= parse_keywords(mark.kwargs, _PARSERS)
     given = {name: value for name, value in keywords.items() if value is not None}
+    rank.check(given)
     checks = {name: value for name, value in given.items() if name in table.PARSERS}
     return _Merged(marks, given, {**settings.default_keywords, **checks})
 

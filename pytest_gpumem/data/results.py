@@ -166,6 +166,7 @@ class Result(SectionData):
     quant: str | None
     gpu: str | None  # the stem of its baseline file, such as "nvidia-a10g-simulated"
     gpus_used: int
+    world_size: int | None  # of a test that plays one rank
     environment: dict[str, str]  # library versions and allocator settings where it ran
     verdict: Verdict
     outcome: Outcome  # what pytest showed

@@ -35,12 +35,14 @@ class Instruments:
         if nvml.visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES")):
             self._track_children()
 
-    def obstacle(self, gpus: int | None = None) -> str | None:
+    def obstacle(self, gpus: int | None = None, world_size: int | None = None) -> str | None:
         """Why a test that needs `gpus` cannot be measured. If it can, the meter is now running."""
         from pytest_gpumem.measure import allocator, cards  # they import torch
 
         if not cards.visible():
             return f"{cards.why_none()}; {_SIMULATE} runs it on a simulated one"
+        if world_size and not simulator.active():
+            return f"real NCCL would wait for the other ranks; {_SIMULATE} plays one of them"
         if blind_spot := allocator.blind_spot():
             return blind_spot
         self.meter = self.meter or self._start_meter()

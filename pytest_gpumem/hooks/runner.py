@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Generator
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal, cast
 
 import pytest
 
+from pytest_gpumem import simulator
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.fixture import GpuMem
 from pytest_gpumem.api.in_child import ChildGpuMem
@@ -55,6 +57,7 @@ class _Run:
     preview: Preview | None = None
     judgement: Judgement | None = None
     tracebacks: list[TracebackType] = dataclasses.field(default_factory=list)
+    process_group: ExitStack = dataclasses.field(default_factory=ExitStack)
 
 
 class Runner:
@@ -98,6 +101,7 @@ class Runner:
             return (yield)
         finally:
             if self._run:  # interrupted
+                self._run.process_group.close()
                 self._run.recording.abandon()
                 self._run = None
 
@@ -106,8 +110,11 @@ class Runner:
         __tracebackhide__ = True
         if marker.is_measured(item):
             run = self._begin(item)
-            if marker.uses_fixture(item) or run.recording.spec.gpus:
+            spec = run.recording.spec
+            if marker.uses_fixture(item) or spec.gpus or spec.world_size:
                 self._require_gpu(run)
+            if spec.world_size:
+                run.process_group.enter_context(simulator.one_rank(spec.world_size, spec.rank))
         restart_budget()
 
     @pytest.hookimpl(wrapper=True)
@@ -182,7 +189,7 @@ class Runner:
         gpumem = GpuMem(recording, announcer, Progress(self._config))
         run = self._run = _Run(item, recording, announcer, gpumem, events.checkpoint())
         recording.attempt.earlier_breaches = item.stash.get(_breaches_key, ())
-        recording.attempt.obstacle = self._instruments.obstacle(spec.gpus)
+        recording.attempt.obstacle = self._instruments.obstacle(spec.gpus, spec.world_size)
         if (meter := self._instruments.meter) and not recording.attempt.obstacle:
             drop_last_traceback()
             try:
@@ -232,6 +239,7 @@ class Runner:
             wide.begin_teardown(fixturedef, bool(run and run.recording.running))
 
     def _finish(self, run: _Run) -> None:
+        run.process_group.close()
         if not run.recording.running:
             return
         if wide := self._instruments.wide_fixtures:

@@ -52,6 +52,8 @@ class Attempt:
     borrowers: Mapping[Key, str] = field(default_factory=dict)
     """The earlier tests that have left state on the strength of another's baseline."""
     kind: Kind = "test"
+    world_size: int | None = None
+    """Of how many ranks it plays one."""
 
     @property
     def sections(self) -> list[Section]:
@@ -72,6 +74,7 @@ class Filing(NamedTuple):
 
     gpu: str | None = None
     gpus_used: int = 0
+    world_size: int | None = None
 
 
 class Baseline(NamedTuple):
@@ -107,4 +110,4 @@ def filing_of(attempt: Attempt, simulated: bool) -> Filing:
         if figures.peak
     }
     names = [attempt.card_names[device] for device in used or [0]]
-    return Filing(gpu_name(names, simulated), len(used))
+    return Filing(gpu_name(names, simulated), len(used), attempt.world_size)

@@ -64,7 +64,9 @@ def examine(
 def entry_for(baseline: Baseline, policy: Policy) -> Entry | None:
     if policy.updating or baseline.damage or not baseline.filing.gpu:
         return None
-    return baseline.entries.get(count_key(baseline.filing.gpus_used), _NO_ENTRY)
+    return baseline.entries.get(
+        count_key(baseline.filing.gpus_used, baseline.filing.world_size), _NO_ENTRY
+    )
 
 
 _NO_ENTRY: Entry = {}

@@ -56,6 +56,7 @@ def result_of(
         "quant": quant,
         "gpu": judgement.filing.gpu,
         "gpus_used": judgement.filing.gpus_used,
+        "world_size": attempt.world_size,
         "environment": dict(environment),
         "verdict": judgement.verdict,
         "outcome": outcome,

@@ -140,7 +140,7 @@ def _compared(
         yield Findings(notes=[f"since its baseline, {changes}"])
     detail = ""
     if baseline.entries and not entry:
-        used = count_key(baseline.filing.gpus_used)
+        used = count_key(baseline.filing.gpus_used, baseline.filing.world_size)
         detail = f"it used {used}, and its baseline is for {', '.join(baseline.entries)}"
         yield Findings(notes=[detail])
     if policy.strict and (missing := _missing(attempt, examination)):

@@ -30,7 +30,8 @@ def recorded_need(
     except BaselineError:  # the test itself will say so
         return None
     # It may use fewer cards than it is given.
-    found = [entries[key] for n in range(cards, 0, -1) if (key := count_key(n)) in entries]
+    keys = (count_key(count, spec.world_size) for count in range(cards, 0, -1))
+    found = [entries[key] for key in keys if key in entries]
     if not (found and "peak" in found[0] and keywords.get("baseline", True)):
         return None
     fixtures = [

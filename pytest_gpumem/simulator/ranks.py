@@ -9,6 +9,8 @@ from pytest_gpumem.simulator import native
 from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.startup import patches
 
+_MOST_RANKS = 1 << 20  # torch keeps several lists of them all
+
 
 @contextmanager
 def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
@@ -16,10 +18,10 @@ def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
 
     The other ranks do not exist, so what they would send is unknown, and is marked.
     """
-    if not (type(world_size) is type(rank) is int and 0 <= rank < world_size):
+    if not (type(world_size) is type(rank) is int and 0 <= rank < world_size <= _MOST_RANKS):
         raise SimulatorError(
-            f"There is no rank {rank!r} of {world_size!r}. Give a whole number of ranks from 1, "
-            "and a rank below it, counted from 0."
+            f"There is no rank {rank!r} of {world_size!r}. Give a whole number of ranks from 1 to "
+            f"{_MOST_RANKS:,}, and a rank below it, counted from 0."
         )
     library = native.library()
     import torch

@@ -28,6 +28,7 @@ CAUGHT_BY = {
     "test_int8_cache_saves_memory[faulty]": "assert_below",
     "test_cards_share_the_load[faulty]": "max_imbalance",
     "test_profile_covers_every_request[faulty]": "estimate",
+    "test_training_fits_one_rank[faulty]": "max_peak",
 }
 HALF = {"llama-2-7b": "fp16", "llama-3-8b": "bf16", "qwen-1.8b": "bf16", "opt-350m": "fp16"}
 PAIRS = [(model, quant) for model, half in HALF.items() for quant in (half, "int8", "nf4")]

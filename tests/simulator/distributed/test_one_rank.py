@@ -74,7 +74,7 @@ def test_what_needs_a_real_peer_is_refused():
             pass
 
 
-@pytest.mark.parametrize(("world_size", "rank"), [(0, 0), (2, 2), (2, -1), ("2", 0), (True, 0)])
+@pytest.mark.parametrize(("world_size", "rank"), [(0, 0), (2, 2), (2, -1), ("2", 0), (2**31, 0)])
 def test_a_rank_that_cannot_be_is_refused(world_size, rank):
     with pytest.raises(simulator.SimulatorError, match="There is no rank"):
         simulator.one_rank(world_size, rank).__enter__()
