@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, get_args
 
@@ -18,6 +17,7 @@ from pytest_gpumem.baselines.layout import module_of
 from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.data.sizes import Allowance, parse_size
+from pytest_gpumem.measure.environment import own_version
 from pytest_gpumem.report import (
     Kind,
     ReportError,
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="pytest-gpumem",
         description="Work with GPU memory results, check a GPU or simulate one.",
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=own_version())
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def add(
@@ -163,13 +163,6 @@ def _parser() -> argparse.ArgumentParser:
         "recording", type=Path, metavar="RECORDING", help="written by trial, or by doctor --json"
     )
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("pytest-gpumem")
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _minutes(text: str) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_gpumem.baselines.entries import Record
 from pytest_gpumem.baselines.shared_state import SharedState, freed_by, left_by
@@ -35,8 +35,7 @@ class StateChange:
     """What its baseline has, but an earlier test has already borrowed."""
     inherited: int = 0
     """The bytes that its baseline built, and that were already there."""
-    inherited_for_good: int = 0
-    """Those of them that it would not allocate even for a moment, as it does gradients."""
+    inherited_by_holder: Mapping[str, int] = field(default_factory=dict)
     not_left: int = 0
     """The bytes that its baseline left, and that are nowhere now."""
     less_to_free: int = 0
@@ -77,8 +76,9 @@ def state_change(
     missing = +recorded
     inherited = {k: min(n, held_before.get(k, 0)) for k, n in missing.items() if shared.capacity[k]}
     lent = _borrowable(extra, shared) if borrowed is None else borrowed.intersection(extra)
-    holders = record.get("state", {}).get("left", {})
-    lasting = {k: n for k, n in inherited.items() if holders[k[0]].get("kind") != "gradients"}
+    inherited_by_holder: Counter[str] = Counter()
+    for (holder, size), count in inherited.items():
+        inherited_by_holder[holder] += size * count
 
     was_freed = list(freed_by(record))
     absent = {k: min(n, max(among - held_before.get(k, 0), 0)) for k, n, among in was_freed}
@@ -89,7 +89,7 @@ def state_change(
         unexplained=[block for block in extra if block not in lent],
         built_twice=[block for block in own if 0 < shared.capacity[block.key] <= block.rank],
         inherited=_bytes(inherited),
-        inherited_for_good=_bytes(lasting),
+        inherited_by_holder=inherited_by_holder,
         not_left=_bytes(missing) - _bytes(inherited),
         less_to_free=max(min(_bytes(absent), freed_less), 0),
         freed_more=freed_less < 0,
@@ -121,10 +121,24 @@ def relief(
 
 def own_peak_when_inheriting(record: Record, change: StateChange) -> int | None:
     """What a section may reach that found built what its baseline built."""
-    inheriting = record.get("state", {}).get("inheriting")
-    if not (inheriting and change.inherited_for_good):
+    state = record.get("state", {})
+    # Gradients have no such level: a pass allocates them even to add them to older ones.
+    since = {
+        name: found["highest_since"]
+        for name, found in state.get("left", {}).items()
+        if "highest_since" in found
+    }
+    if not ("building" in state and any(change.inherited_by_holder.get(name) for name in since)):
         return None
-    return int(inheriting["own_peak"] + inheriting["bytes"] - change.inherited_for_good)
+    to_build: Counter[str] = Counter()
+    for (name, size), count in left_by(record).items():
+        to_build[name] += size * count
+    to_build -= Counter(change.inherited_by_holder)
+    # At the highest level since one holder began, it and all that began earlier were there.
+    levels = (
+        top + sum(to_build[name] for name in since if since[name] >= top) for top in since.values()
+    )
+    return int(max(state["building"]["before"], *levels))
 
 
 def check_left(
@@ -182,7 +196,8 @@ def state_data(measurement: Measurement, held_before: Mapping[Key, int]) -> Stat
     if lasting and len(owns) == 1 and measurement.own_peak is not None:
         before, base, after, _ = owns[0].building(lasting.__contains__)
         state["building"] = {"before": before, "base": base, "after": after}
-        state["inheriting"] = {"own_peak": max(before, after), "bytes": _size(lasting)}
+        for name, level in owns[0].highest_from_first(lasting.__contains__).items():
+            state["left"][name]["highest_since"] = level
     elif lasting:
         passing = max((measurement.rise_while_building or measurement.peak or 0) - _size(left), 0)
         state["building"] = {"before": passing, "base": 0, "after": 0}
@@ -211,7 +226,8 @@ def _own_peak_without(own: OwnBlocks, change: StateChange, limit: int) -> int:
         if after <= last:  # what was staged for the last block is still there
             spared_after.append(builder["before"])
         # Once the state is built, only the same level to the byte shows a loader's own warm-up.
-        elif after - shift in (builder["before"], builder["after"]):
+        # One within this test's own baseline may as well be its own work.
+        elif limit < after - shift and after - shift in (builder["before"], builder["after"]):
             spared_after.append(after - shift)
     return max(
         before - max(spared_before), after - max(spared_after), min(max(before, after), limit)

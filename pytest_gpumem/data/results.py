@@ -92,6 +92,7 @@ class TraceData(TypedDict):
 class HolderData(TypedDict, total=False):
     sizes: Annotated[dict[str, Count], _BY_SIZE]  # how many blocks of each size
     kind: HolderKind
+    highest_since: int  # the section's own level from the first of them on, its state left out
 
 
 class BuildingData(TypedDict):
@@ -102,18 +103,12 @@ class BuildingData(TypedDict):
     after: int
 
 
-class InheritingData(TypedDict):
-    own_peak: int  # had it found these bytes built
-    bytes: int
-
-
 class StateData(TypedDict, total=False):
     """The blocks that outlived a section's test, and the older ones that it freed. By holder."""
 
     left: dict[str, HolderData]
     freed: dict[str, Annotated[dict[str, FreedCounts], _BY_SIZE]]
     building: BuildingData
-    inheriting: InheritingData
 
 
 class SectionData(FigureData):

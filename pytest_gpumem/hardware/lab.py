@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -177,7 +176,6 @@ def open_lab(environ: Mapping[str, str] = os.environ, card: Path | None = None) 
         (folder / "pytest.ini").write_text(_INI)
         for case in _CASES.glob("case_*.py"):
             shutil.copy(case, folder)
-        _name_an_uninstalled_package(folder)
         with contextlib.closing(Lab(folder, environ, card)) as lab:
             yield lab
 
@@ -188,13 +186,6 @@ def _python_path(environ: Mapping[str, str], folder: Path) -> str:
     # On PYTHONPATH, site-packages would come before the standard library.
     ours = {str(_PACKAGE_PARENT)} - set(site.getsitepackages())
     return os.pathsep.join(str(Path(entry).absolute()) for entry in (*theirs, *ours, str(folder)))
-
-
-def _name_an_uninstalled_package(folder: Path) -> None:
-    """The plugin's results state its version, which only an installed package has."""
-    if not any(metadata.distributions(name="pytest-gpumem")):
-        (info := folder / "pytest_gpumem-0+checkout.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: pytest-gpumem\nVersion: 0+checkout\n")
 
 
 def _describe_end(status: int, output: str) -> str:

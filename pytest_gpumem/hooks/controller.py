@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Generator
-from importlib import metadata
 from typing import Any
 
 import pytest
@@ -17,6 +16,7 @@ from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.hooks.left_behind import ROWS
 from pytest_gpumem.hooks.outcomes import Outcomes
 from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.measure.environment import own_version
 from pytest_gpumem.report import ReportError, overview, terminal, write_report
 from pytest_gpumem.report.annotations import github_annotations
 from pytest_gpumem.report.junit import junit_properties
@@ -195,7 +195,7 @@ def _environment(tests: list[Result]) -> dict[str, Any]:
         **next((test["environment"] for test in tests if test["environment"]), {}),
         "python": platform.python_version(),
         "pytest": pytest.__version__,
-        "pytest-gpumem": metadata.version("pytest-gpumem"),
+        "pytest-gpumem": own_version(),
         "gpus": overview.cards(tests),
         "simulated": simulation.spec if simulation else None,
     }

@@ -124,7 +124,7 @@ class Examiner:
             held = self._attempt.test.measurement.held_before
             change = shared_state.state_change(measurement, record, shared, held, change.borrowed)
         # Until teardown nothing counts as left, so all that it built would seem inherited.
-        return change if self._torn_down else replace(change, inherited_for_good=0)
+        return change if self._torn_down else replace(change, inherited_by_holder={})
 
     def _compare(
         self, section: Section, record: Record, circumstances: Circumstances, change: StateChange

@@ -171,6 +171,17 @@ class OwnBlocks:
                 left_out += leg.block.size
         return peak
 
+    def highest_from_first(self, is_built: Callable[[Block], object]) -> dict[str, int]:
+        """By holder: the highest steady level since its first block, all such blocks left out."""
+        highest: dict[str, int] = {}
+        left_out = 0
+        for leg in self._legs:
+            highest = {name: max(top, leg.steady_high - left_out) for name, top in highest.items()}
+            if leg.block and is_built(leg.block):
+                highest.setdefault(leg.block.key[0], 0)
+                left_out += leg.block.size
+        return highest
+
     def building(self, is_built: Callable[[Block], object]) -> Building:
         """By the steady level."""
         before = after = left_out = 0

@@ -30,3 +30,10 @@ def describe() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return dict(sorted(found.items()))
+
+
+def own_version() -> str:
+    try:
+        return metadata.version("pytest-gpumem")
+    except metadata.PackageNotFoundError:
+        return "not installed"

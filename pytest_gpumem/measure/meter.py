@@ -246,13 +246,13 @@ class Meter:
         for each in contributions:
             if each.ended != math.inf or "own_peak" in each.unknown:
                 self.inventory.forget(each.process)
-        if cut.log and cut.log.gap and self._active:
+        if "own_peak" in cut.unknown and self._active:
             # With no history, which blocks are new can still be told, though not their order.
             live = self._probe.live_blocks()
             for block in [] if live is None else self.inventory.match(live):
                 for section in self._active:
                     section.adopt(block)
-        elif cut.log and cut.log.gap:
+        elif "own_peak" in cut.unknown:
             self._catch_up()
         if cut.log:
             self._counted = self._probe.activity_at_last_cut()

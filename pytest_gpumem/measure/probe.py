@@ -32,6 +32,7 @@ from pytest_gpumem.measure.trace import outline
 
 GRAPH_ALIVE = "a CUDA graph is alive, so cuBLAS workspaces were not freed, and peak may lack one"
 
+_RACED = "another thread was allocating at a boundary"
 _REPLAYED = ("alloc", "free_requested")
 _USUAL_WORKSPACES = 2  # the main thread's and autograd's
 _NOTHING_FREED = Freed()
@@ -193,7 +194,7 @@ class Probe:
         return not (self._guest and Probe._host_pid == os.getpid())
 
     def _note_history_start(self) -> None:
-        """Not the last reading's counts: another thread may have allocated since."""
+        """They differ from the last reading's counts if another thread has allocated since."""
         if self._recording:
             self._history_start = {
                 d: (now.allocations, now.frees) for d, now in self._look().items()
@@ -261,22 +262,27 @@ class Probe:
             )
             if step.non_torch_change is None:
                 cut.unknown["non_torch"] = self.non_torch.why_unknown
-            if cut.log and events.get(device) and cut.log.gap:
-                self._make_do(cut, device, settling, pauses.get(device))
-            elif cut.log and events.get(device):
-                counts = history_start.get(device, (0, 0))
-                self._replay(cut, cut.log, device, counts, settling, pauses.get(device))
+            if cut.log and events.get(device):
+                replayed = [e for e in cut.log.events.get(device, ()) if e["action"] in _REPLAYED]
+                counts = before.allocations, before.frees
+                is_whole = history_start.get(device, (0, 0)) == counts and len(replayed) == (
+                    after.allocations + after.frees - sum(counts)
+                )
+                if gap := cut.log.gap or (None if is_whole else _RACED):
+                    self._make_do(cut, gap, device, settling, pauses.get(device))
+                else:
+                    self._replay(cut, replayed, device, counts, settling, pauses.get(device))
             if settling.workspaces:
                 self._kept_workspaces.pop(device, None)
 
     def _make_do(
-        self, cut: Cut, device: int, settling: Settling, pauses: Interludes | None
+        self, cut: Cut, gap: str, device: int, settling: Settling, pauses: Interludes | None
     ) -> None:
         """Fill in a step from the counters alone."""
-        step, gap = cut.steps[device], cut.log.gap if cut.log else None
-        step.own_rise, cut.unknown["own_peak"] = None, str(gap)
+        step = cut.steps[device]
+        step.own_rise, cut.unknown["own_peak"] = None, gap
         if pauses and pauses.collections:
-            cut.unknown["collected"] = str(gap)
+            cut.unknown["collected"] = gap
         if freed := settling.workspaces.get(device, _NOTHING_FREED).size:
             cut.workspace_notes.append(f"cuBLAS workspaces were taken to be in the peak: {gap}")
             step.rise_without_workspaces = step.steady_rise = max(step.rise - freed, 0)
@@ -284,7 +290,7 @@ class Probe:
     def _replay(
         self,
         cut: Cut,
-        log: history.Log,
+        events: list[history.Event],
         device: int,
         counts: tuple[int, int],
         settling: Settling,
@@ -292,7 +298,6 @@ class Probe:
     ) -> None:
         """Fill in a step with what only the allocator's history can tell."""
         step = cut.steps[device]
-        events = [event for event in log.events.get(device, ()) if event["action"] in _REPLAYED]
         kept = self._kept_workspaces.setdefault(device, set())
         newly_kept = (
             {} if self._bare or "residual" in cut.unknown else self._unfreed(device, events)

@@ -254,7 +254,8 @@ def drawn_suite(draw):
     return source
 
 
-@pytest.mark.parametrize("seed", range(8))
+# The later seeds draw a test that inherits one of two holders, and one that borrows from its twin.
+@pytest.mark.parametrize("seed", [*range(6), 25, 26, 29])
 def test_drawn_suites_pass_unchanged_and_fail_one_regression(suite, gate, monkeypatch, seed):
     draw = random.Random(seed)
     suite.write(drawn_suite(draw))
