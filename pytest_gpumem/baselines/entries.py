@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES
 from pytest_gpumem.data.results import Kind, Result, SectionData, Site, size_of
 from pytest_gpumem.data.sizes import KiB
 
@@ -18,8 +18,8 @@ SMALLEST_STATE: Final = 64 * KiB
 Record = dict[str, Any]
 """The gated figures: each a size, or for several cards a list of sizes.
 
-It may have "corrections", which turn a figure into the steady one that is compared; the "state"
-that it left and freed; and "sites".
+It may have "corrections", which turn a figure into the steady one that is compared; the busiest
+card's "peak_beside_workspace"; the "state" that it left and freed; and "sites".
 """
 Entry = dict[str, Any]
 """The test's own record, with its "environment" and the records of its "phases" and "fixtures".
@@ -149,6 +149,8 @@ def _record_of(section: SectionData, count: int) -> Record | None:
         steady = section["steady"].get(figure, sizes)
         if any(by := [new - old for new, old in zip(steady[:count], sizes, strict=False)]):
             record.setdefault("corrections", {})[figure] = by if count > 1 else by[0]
+    if beside := section["steady"].get(BESIDE_WORKSPACE):
+        record[BESIDE_WORKSPACE] = beside[0]
     if section["state"]:
         record["state"] = section["state"]
     if (trace := section["trace"]) and trace["complete"]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 
 from pytest_gpumem.baselines.entries import GROUPS, Record
 from pytest_gpumem.data import schema
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES
 from pytest_gpumem.data.results import Count, Kind, StateData
 
 _COUNT_KEY = re.compile(r"(1 gpu|([2-9]|[1-9][0-9]{1,3}) gpus)( of [1-9][0-9]*)?")
@@ -23,6 +23,7 @@ def _object(**fields: Any) -> Any:
 _RECORD_FIELDS: dict[str, Any] = {
     **dict.fromkeys(FIGURES, _Bytes | list[_Bytes]),
     "corrections": dict[str, int | list[int]],
+    BESIDE_WORKSPACE: _Bytes,
     "state": StateData,
     "sites": dict[str, dict[str, _Bytes]],
 }

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, Record
 from pytest_gpumem.data.results import BuildingData
 
 Key = tuple[str, int]
 """A holder and a block's size."""
+
+
+class Builder(NamedTuple):
+    """How a recorded test's own level went as it built a holder's state."""
+
+    holder: str
+    base: int
+    levels: BuildingData
 
 
 def left_by(record: Record) -> Counter[Key]:
@@ -32,8 +42,10 @@ class SharedState:
         """How many such blocks may be alive at once."""
         self.fewest: dict[Key, int] = {}
         """The fewest that any one record left."""
-        self.builders: defaultdict[str, list[BuildingData]] = defaultdict(list)
-        """By holder, how the level went in each test that built something there."""
+        self.builders: defaultdict[str, list[Builder]] = defaultdict(list)
+        self.slots: dict[str, int] = {}
+        """The largest size of each holder that is one tensor, such as a workspace that grows."""
+        self._by_alias: defaultdict[str, list[str]] = defaultdict(list)
         most: Counter[Key] = Counter()
         lists: Counter[str] = Counter()
         for record in _records_with_state(entries):
@@ -43,13 +55,31 @@ class SharedState:
             self.fewest |= {key: min(n, self.fewest.get(key, n)) for key, n in left.items()}
             for holder, found in state.get("left", {}).items():
                 lists[holder] += found.get("kind") == "list"
+                for alias in found.get("aliases", ()):
+                    self._by_alias[alias].append(holder)
+                if found.get("kind") == "tensor":
+                    sizes = map(int, found.get("sizes", ()))
+                    self.slots[holder] = max([self.slots.get(holder, 0), *sizes])
                 if found.get("kind") != "gradients" and "building" in state:
-                    self.builders[holder].append(state["building"])
+                    builder = Builder(holder, found.get("base", 0), state["building"])
+                    self.builders[holder].append(builder)
         self.capacity |= most  # state that each test replaces is still there once
         # A list that several tests add to is no cache: each would add to it in any order.
         for key in [key for key in self.capacity if lists[key[0]] > 1]:
             del self.capacity[key]
         self.sizes = {size for _, size in self.capacity}
+
+    def recorded_holder(self, holder: str, aliases: Iterable[str], size: int) -> str:
+        """What the baselines call a block's holder. Who else refers to it depends on the order."""
+        names = [holder, *aliases]
+        # Two entries of one cache have the same aliases, and are not the same state.
+        others = [other for name in names for other in self._by_alias.get(name, ())]
+        names += [other for other in others if _root(other) != _root(holder)]
+        return next((name for name in names if self.capacity[name, size]), holder)
+
+
+def _root(holder: str) -> str:
+    return re.split(r"\W", holder, maxsplit=1)[0]
 
 
 def _records_with_state(entries: Iterable[Entry]) -> Iterator[Record]:

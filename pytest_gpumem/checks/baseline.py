@@ -11,11 +11,14 @@ from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, com
 from pytest_gpumem.checks.limits import unchecked
 from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.checks.shared_state import StateChange
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, PEAKS
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, PEAKS
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, format_size
 
 _LOOSE_PERCENT = 10
 _IF_INTENDED = "If that is intended, run with --gpumem-update-baselines"
+_RESERVED_FOLLOWS_ORDER = (
+    "If tests share tensors, the gaps beside those move reserved with the order: set isolate=True."
+)
 
 
 def check_baseline(
@@ -114,6 +117,12 @@ def _compare(
             else:
                 aside = ", leaving out what depends on order or timing,"
                 message = _regression(subject + aside, value, recorded, allowed)
+            if figure == "reserved":
+                message += f"\n{_RESERVED_FOLLOWS_ORDER}"
+            yield failed(Failure("baseline", section.id, message, figure, device))
+        elif figure == "peak" and _rose_on_workspaces(section, record, device, change, allowed):
+            highest = recorded_sizes(record, figure)[0]
+            message = _regression(subject, plain[device], highest, allowed)
             yield failed(Failure("baseline", section.id, message, figure, device))
         elif recorded - value <= max(allowed, MiB, shown * _LOOSE_PERCENT // 100):
             continue
@@ -131,6 +140,20 @@ def _compare(
                     f"recorded {format_size(shown)}; tighten it with --gpumem-update-baselines"
                 ]
             )
+
+
+def _rose_on_workspaces(
+    section: Section, record: Record, device: int, change: StateChange, allowed: int
+) -> bool:
+    """The steady peak leaves workspaces out, so it may lie in a load while the real one lies in
+    the work that follows. That work's rise counts once the real peak shows it too."""
+    figures, allowed = section.measurement.devices[device], allowed + change.less_to_free
+    return (
+        BESIDE_WORKSPACE in record
+        and not change.borrowed
+        and figures.steady.get(BESIDE_WORKSPACE, 0) > record[BESIDE_WORKSPACE] + allowed
+        and (figures.peak or 0) > recorded_sizes(record, "peak")[0] + allowed
+    )
 
 
 def _is_news(figure: str, section: Section, record: Record) -> bool:

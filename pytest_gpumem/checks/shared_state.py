@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_gpumem.baselines.entries import Record
-from pytest_gpumem.baselines.shared_state import SharedState, freed_by, left_by
+from pytest_gpumem.baselines.shared_state import Builder, SharedState, freed_by, left_by
 from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, failed
 from pytest_gpumem.checks.section import Section
 from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.data.results import BuildingData, StateData
+from pytest_gpumem.data.results import StateData
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.measure.blocks import Block, Key, OwnBlocks
 from pytest_gpumem.measure.measurement import Measurement
@@ -27,7 +27,7 @@ class StateChange:
 
     borrowed: frozenset[Block] = frozenset()
     """What it built here, and another's baseline has."""
-    builders: Sequence[BuildingData] = ()
+    builders: Sequence[Builder] = ()
     """Those of the baselines that it borrowed from."""
     unexplained: Sequence[Block] = ()
     """What it left, and no baseline has."""
@@ -75,7 +75,18 @@ def state_change(
         recorded[block.key] -= 1
     missing = +recorded
     inherited = {k: min(n, held_before.get(k, 0)) for k, n in missing.items() if shared.capacity[k]}
-    lent = _borrowable(extra, shared) if borrowed is None else borrowed.intersection(extra)
+    in_slots = {holder: size for holder, size in sorted(held_before) if holder in shared.slots}
+    inherited |= {key: 1 for key in missing if in_slots.get(key[0], 0) > key[1]}
+    if borrowed is None:
+        own_slots = record.get("state", {}).get("left", {})
+        borrowed = _borrowable(extra, shared).union(
+            block
+            for block in extra
+            if block.kind == "tensor"
+            and block.holder not in own_slots
+            and in_slots.get(block.key[0], 0) < block.size < shared.slots.get(block.key[0], 0)
+        )
+    lent = borrowed.intersection(extra)
     inherited_by_holder: Counter[str] = Counter()
     for (holder, size), count in inherited.items():
         inherited_by_holder[holder] += size * count
@@ -101,7 +112,8 @@ def may_borrow(measurement: Measurement, record: Record, shared: SharedState) ->
     sizes = Counter(block.size for block in measurement.blocks_left())
     for (_, size), count in left_by(record).items():
         sizes[size] -= count
-    return not shared.sizes.isdisjoint(+sizes)
+    largest_slot = max(shared.slots.values(), default=0)
+    return any(size in shared.sizes or size < largest_slot for size in +sizes)
 
 
 def relief(
@@ -115,7 +127,7 @@ def relief(
     if figure == "residual":
         return size
     if len(owns) > 1 or figures.own_peak is None:  # the order of its allocations is not known
-        return size + max((builder["before"] for builder in change.builders), default=0)
+        return size + max((builder.levels["before"] for builder in change.builders), default=0)
     return figures.steady["own_peak"] - _own_peak_without(owns[0], change, limit)
 
 
@@ -187,6 +199,8 @@ def state_data(measurement: Measurement, held_before: Mapping[Key, int]) -> Stat
         holder["sizes"][str(block.size)] = holder["sizes"].get(str(block.size), 0) + 1
         if block.kind:
             holder["kind"] = block.kind
+        if block.aliases:
+            holder["aliases"] = sorted({*holder.get("aliases", ()), *block.aliases})
     for key, count in Counter(b.key for b in measurement.older_blocks_freed()).items():
         among = max(held_before.get(key, 0), count)
         state.setdefault("freed", {}).setdefault(key[0], {})[str(key[1])] = [count, among]
@@ -194,13 +208,14 @@ def state_data(measurement: Measurement, held_before: Mapping[Key, int]) -> Stat
     lasting = {block for block in left if block.kind != "gradients"}
     owns = [own for owns in measurement.own_blocks.values() for own in owns]
     if lasting and len(owns) == 1 and measurement.own_peak is not None:
-        before, base, after, _ = owns[0].building(lasting.__contains__)
-        state["building"] = {"before": before, "base": base, "after": after}
+        before, bases, after, _, bursts = owns[0].building(lasting.__contains__)
+        state["building"] = {"before": before, "after": after, "bursts": bursts}
         for name, level in owns[0].highest_from_first(lasting.__contains__).items():
             state["left"][name]["highest_since"] = level
+            state["left"][name]["base"] = bases[name]
     elif lasting:
         passing = max((measurement.rise_while_building or measurement.peak or 0) - _size(left), 0)
-        state["building"] = {"before": passing, "base": 0, "after": 0}
+        state["building"] = {"before": passing, "after": 0, "bursts": []}
     return state or None
 
 
@@ -217,10 +232,12 @@ def _borrowable(extra: list[Block], shared: SharedState) -> frozenset[Block]:
 
 def _own_peak_without(own: OwnBlocks, change: StateChange, limit: int) -> int:
     """Building takes temporaries too, which only the builders' baselines can vouch for."""
-    before, base, after, last = own.building(change.borrowed.__contains__)
+    before, bases, after, last, bursts = own.building(change.borrowed.__contains__)
     spared_before, spared_after = [0], [0]
-    for builder in change.builders:
-        shift = base - builder["base"]  # what this test held meanwhile, and that one did not
+    own_bursts = set(bursts)  # a loader's higher temporaries must not hide these
+    for holder, base, builder in change.builders:
+        shift = bases.get(holder, base) - base  # what this test held meanwhile, and not that one
+        own_bursts -= {height + shift for height in (builder["before"], *builder["bursts"])}
         if before - shift <= builder["before"]:
             spared_before.append(builder["before"])
         if after <= last:  # what was staged for the last block is still there
@@ -229,9 +246,8 @@ def _own_peak_without(own: OwnBlocks, change: StateChange, limit: int) -> int:
         # One within this test's own baseline may as well be its own work.
         elif limit < after - shift and after - shift in (builder["before"], builder["after"]):
             spared_after.append(after - shift)
-    return max(
-        before - max(spared_before), after - max(spared_after), min(max(before, after), limit)
-    )
+    unspared = before - max(spared_before), after - max(spared_after), *own_bursts
+    return max(*unspared, min(max(before, after), limit))
 
 
 def _size(blocks: Iterable[Block]) -> int:

@@ -92,3 +92,5 @@ MAY_ALSO_GATE = tuple(name for name in FIGURES if name not in IN_BASELINES)
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)
+BESIDE_WORKSPACE = "peak_beside_workspace"
+"""The steady peak over the time that cuBLAS had a workspace. Baselines keep it too."""

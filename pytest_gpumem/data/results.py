@@ -17,7 +17,7 @@ OUT_OF_MEMORY: Final = "out of memory"
 Verdict = Literal["passed", "failed", "no baseline", "not measured"]
 Kind = Literal["test", "import", "unmarked"]
 """What a result is of: a measured test, or what an import or an unmarked test left on the card."""
-HolderKind = Literal["gradients", "list"]
+HolderKind = Literal["gradients", "list", "tensor"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 
 
@@ -92,6 +92,8 @@ class TraceData(TypedDict):
 class HolderData(TypedDict, total=False):
     sizes: Annotated[dict[str, Count], _BY_SIZE]  # how many blocks of each size
     kind: HolderKind
+    aliases: list[str]  # whatever else held some of them
+    base: int  # the section's lowest own level at which one of them was allocated
     highest_since: int  # the section's own level from the first of them on, its state left out
 
 
@@ -99,8 +101,8 @@ class BuildingData(TypedDict):
     """A section's own level, apart from the state that it built."""
 
     before: int  # the highest until that was built
-    base: int  # the lowest at which a block of it was allocated
     after: int
+    bursts: list[int]  # the heights, descending, to which it rose after that
 
 
 class StateData(TypedDict, total=False):

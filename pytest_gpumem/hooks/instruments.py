@@ -10,7 +10,7 @@ import pytest
 from pytest_gpumem import simulator
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.log import log
-from pytest_gpumem.hooks.state import State
+from pytest_gpumem.hooks.state import Recorded, State
 from pytest_gpumem.hooks.wide_fixtures import WideFixtures
 from pytest_gpumem.measure import nvml
 from pytest_gpumem.measure.children.tracker import ChildTracker
@@ -23,8 +23,9 @@ _SIMULATE = "--gpumem-simulate=a100-40gb"
 
 
 class Instruments:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, recorded: Recorded) -> None:
         self._settings = settings
+        self._recorded = recorded
         self.meter: Meter | None = None
         self.state: State | None = None
         self.wide_fixtures: WideFixtures | None = None
@@ -63,7 +64,7 @@ class Instruments:
             context_bytes=simulation.card.context_bytes if simulation else None,
             trace_root=self._settings.root if self._settings.trace else None,
         )
-        self.state = State(meter.inventory, self._settings.root)
+        self.state = State(meter.inventory, self._settings.root, self._recorded)
         self.wide_fixtures = WideFixtures(meter, self.state)
         log.debug("measuring on %s", ", ".join(meter.card_names()))
         return meter

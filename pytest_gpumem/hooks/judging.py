@@ -8,7 +8,8 @@ import pytest
 
 from pytest_gpumem import simulator
 from pytest_gpumem.baselines import BaselineError, Store
-from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.baselines.layout import BaselineFile, gpu_name
+from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy, filing_of
@@ -41,6 +42,14 @@ class Judging:
         return Policy(
             settings.strict, settings.update_baselines, allowance, facts, settings.complete
         )
+
+    def shared_state_on(self, device: int) -> SharedState:
+        from pytest_gpumem.measure import cards  # it imports torch
+
+        if self._settings.update_baselines:
+            return SharedState()
+        name = cards.visible()[device].name
+        return self._store.shared_state(gpu_name([name], simulator.active() is not None))
 
     def baseline_of(self, attempt: Attempt) -> Baseline:
         filing = filing_of(attempt, simulated=simulator.active() is not None)

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.measure.blocks import Block, Inventory
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.holders import Holder
 
 Roots = Iterable[tuple[str, object]]
+Recorded = Callable[[int], SharedState]
+"""What the baselines have for a device's card."""
 
 
 class State:
-    def __init__(self, inventory: Inventory, root: Path) -> None:
+    def __init__(self, inventory: Inventory, root: Path, recorded: Recorded) -> None:
+        self._recorded = recorded
         self._inventory = inventory
         self._root = root
         self.fixture_values: Callable[[], Roots] = tuple
@@ -37,9 +41,12 @@ class State:
         """A block that `fixture` made, and that nothing older holds, is that fixture's alone."""
         blocks = [block for block in blocks if block.alive and block.holder is None]
         holders = self.holders_of(blocks)
+        recorded = {device: self._recorded(device) for device in {b.device for b in holders}}
         for block in blocks:
             if holder := holders.get(block):
-                self._inventory.assign(block, *holder)
+                name, kind, block.aliases = holder
+                name = recorded[block.device].recorded_holder(name, block.aliases, block.size)
+                self._inventory.assign(block, name, kind)
             else:
                 block.private = fixture is not None
                 self._inventory.assign(block, f"made by fixture {fixture}" if fixture else "")

@@ -75,7 +75,8 @@ class Wiring:
         runner: Runner | None = plugins.get_plugin("gpumem-runner")
         if runner is None:
             config, settings = self._config, self._settings
-            tools = Instruments(config, settings), Judging(config, settings, self._store)
+            judging = Judging(config, settings, self._store)
+            tools = Instruments(config, settings, judging.shared_state_on), judging
             plugins.register(runner := Runner(config, settings, *tools), "gpumem-runner")
             plugins.register(LeftBehind(config, settings, *tools), "gpumem-left-behind")
         return runner

@@ -11,7 +11,7 @@ from pytest_gpumem.baselines.entries import Record, recorded_sizes
 from pytest_gpumem.checks.failure import Failure
 from pytest_gpumem.checks.section import WHOLE_TEST, Section
 from pytest_gpumem.checks.shared_state import state_data
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, PEAKS, Figures
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, PEAKS, Figures
 from pytest_gpumem.data.results import (
     BaselineData,
     EstimateData,
@@ -131,6 +131,9 @@ def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
             sizes = {d: measurement.devices[d].steady.get(name, size) for d, size in plain.items()}
             if sizes != plain:
                 steady[name] = sorted(sizes.values(), reverse=True)
+    beside = (figures.steady.get(BESIDE_WORKSPACE, 0) for figures in measurement.devices.values())
+    if highest := max(beside, default=0):
+        steady[BESIDE_WORKSPACE] = [highest]
     return steady
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,17 @@ an automatic collection or by the boundary's; the program collected garbage; the
 Key = tuple[str, int]
 """Blocks with one holder and size are taken for the same state, in whatever run."""
 
+_MOST_BURSTS = 8
+
+
+def add_burst(bursts: list[int], height: int) -> None:
+    """A burst lasts from an allocation until the level is back down. One that a later one matches
+    or tops is dropped, so the heights descend."""
+    while bursts and bursts[-1] <= height:
+        bursts.pop()
+    if len(bursts) < _MOST_BURSTS:
+        bursts.append(height)
+
 
 class Move(NamedTuple):
     """What is left of a history once the blocks that came and went are summed up."""
@@ -24,6 +35,7 @@ class Move(NamedTuple):
     """The most that those held since the move before."""
     steady_high: int
     steady_now: int
+    bursts: Sequence[int]
     kind: MoveKind
     address: int = 0
     size: int = 0
@@ -39,6 +51,8 @@ class Block:
     holder: str | None = None
     """What kept it past the end of its test, fixture or import; empty if that was not found."""
     kind: HolderKind | None = None
+    aliases: tuple[str, ...] = ()
+    """Whatever else held it."""
     private: bool = False
     """It is a fixture's own, which no test could have built in its place."""
     rank: int = 0
@@ -109,11 +123,13 @@ class Building(NamedTuple):
 
     before: int
     """The highest until the last of them was allocated."""
-    base: int
-    """The lowest at which one was."""
+    bases: dict[str, int]
+    """By holder, the lowest at which one was."""
     after: int
     last: int
     """The level at which the last was."""
+    bursts: list[int]
+    """After the last."""
 
 
 class _Leg(NamedTuple):
@@ -122,6 +138,7 @@ class _Leg(NamedTuple):
     level: int
     """The steady level just before `block`, which ends the leg."""
     block: Block | None
+    bursts: list[int]
 
 
 @dataclass
@@ -139,14 +156,17 @@ class OwnBlocks:
         start, garbage = self.level, 0
         rise = steady_rise = self.level
         high = steady_high = 0
+        bursts: list[int] = []
         for move, block in zip(moves, blocks, strict=True):
+            for height in move.bursts:
+                add_burst(bursts, self.level + garbage + height)
             high = max(high, self.level + move.high)
             steady_high = max(steady_high, self.level + garbage + move.steady_high)
             if move.kind in ("left", "end"):
                 level = self.level + garbage + move.steady_now
-                self._legs.append(_Leg(high, steady_high, level, block))
+                self._legs.append(_Leg(high, steady_high, level, block, bursts))
                 rise, steady_rise = max(rise, high), max(steady_rise, steady_high)
-                high = steady_high = 0
+                high, steady_high, bursts = 0, 0, []
             if move.kind == "left" and block:
                 self.live[block] = None
                 self.level += block.size
@@ -184,12 +204,18 @@ class OwnBlocks:
 
     def building(self, is_built: Callable[[Block], object]) -> Building:
         """By the steady level."""
-        before = after = left_out = 0
-        levels = []
+        before = after = left_out = last = 0
+        bases: dict[str, int] = {}
+        bursts: list[int] = []
         for leg in self._legs:
             after = max(after, leg.steady_high - left_out)
+            for height in leg.bursts:
+                add_burst(bursts, height - left_out)
             if leg.block and is_built(leg.block):
-                before, after = max(before, after), 0
-                levels.append(leg.level - left_out)
+                before, after, bursts = max(before, after), 0, []
+                holder, last = leg.block.key[0], leg.level - left_out
+                bases[holder] = min(last, bases.get(holder, last))
                 left_out += leg.block.size
-        return Building(before, min(levels, default=0), after, levels[-1] if levels else 0)
+            elif leg.block:
+                add_burst(bursts, leg.level + leg.block.size - left_out)
+        return Building(before, bases, after, last, bursts)

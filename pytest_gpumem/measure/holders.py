@@ -7,6 +7,7 @@ another holder, whatever its size.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -15,7 +16,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ _NAME = re.compile(r"(?!.*[0-9a-f]{8})\w[\w ./-]{0,59}")
 _DEAD_ENDS = (ModuleType, CodeType, FrameType)
 _PYTESTS_OWN = ("_pytest", "pluggy", "pytest_gpumem", "logging")
 _INSTALLED = ("site-packages", "dist-packages")
+_CACHED_FUNCTION = type(functools.cache(print))
 
 _Tensor: Any = torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch.Tensor
 
@@ -39,6 +41,8 @@ _Tensor: Any = torch._C.TensorBase if hasattr(torch._C, "TensorBase") else torch
 class Holder(NamedTuple):
     name: str
     kind: HolderKind | None = None
+    aliases: tuple[str, ...] = ()
+    """Later roots that lead to it too. In another run, one of them may be the only one."""
 
 
 def globals_under(root: Path) -> list[tuple[str, object]]:
@@ -54,20 +58,24 @@ def globals_under(root: Path) -> list[tuple[str, object]]:
 
 def find(wanted: set[Where], roots: Iterable[tuple[str, object]]) -> dict[Where, Holder]:
     """Each wanted block's holder: the first of the named `roots` from which it can be reached."""
-    modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
-    # A function refers to its module's globals, and so would seem to hold them all.
-    seen = {id(object.__getattribute__(module, "__dict__")) for module in modules}
-    found: dict[Where, Holder] = {}
-    for name, root in (part for each in roots for part in _parts(*each)):
-        kind: HolderKind | None = "list" if isinstance(root, list | deque | set) else None
-        for tensor in _tensors_under(root, seen):
-            for where, is_gradient in _blocks_of(tensor):
-                if where in wanted and where not in found:
+    walk = _Walk(wanted)
+    names: dict[Where, list[Holder]] = {}
+    for root in roots:
+        reached: set[Where] = set()
+        for name, part in _parts(*root):
+            for where, is_gradient in walk.blocks_under(part):
+                if where not in reached:
+                    reached.add(where)
                     gradients = Holder(f"{name} (gradients)", "gradients")
-                    found[where] = gradients if is_gradient else Holder(name, kind)
-        if len(found) == len(wanted):
-            break
-    return found
+                    holder = gradients if is_gradient else Holder(name, _kind_of(type(part)))
+                    names.setdefault(where, []).append(holder)
+    return {where: _with_aliases(*holders) for where, holders in names.items()}
+
+
+def _with_aliases(first: Holder, *others: Holder) -> Holder:
+    # A leak is often a list, so nothing is excused for being in one.
+    aliases = {other.name for other in others if other.kind != "list"} - {first.name}
+    return first._replace(aliases=tuple(sorted(aliases)))
 
 
 def blocks_of_tensors(objects: Iterable[object]) -> Iterator[Where]:
@@ -76,37 +84,91 @@ def blocks_of_tensors(objects: Iterable[object]) -> Iterator[Where]:
             yield from (where for where, _ in _blocks_of(each))
 
 
+def _kind_of(root: type) -> HolderKind | None:
+    if issubclass(root, list | deque | set):
+        return "list"
+    return "tensor" if issubclass(root, _Tensor) else None
+
+
 def _parts(name: str, root: Any) -> Iterator[tuple[str, object]]:
-    """A dict's items and an object's attributes hold apart, so that two equal models differ."""
+    """Items, attributes and cached results hold apart, so that two equal models differ."""
     kind = type(root)
-    if issubclass(kind, dict):
-        items = itertools.islice(dict.items(root), _MOST_PARTS)
-        yield from [
-            (f"{name}[{k!r}]", v) for k, v in items if type(k) is str and _NAME.fullmatch(k)
-        ]
-    elif kind.__dictoffset__ and not (issubclass(kind, (*_DEAD_ENDS, type)) or _is_pytests(kind)):
+    if kind is FunctionType:
+        for variable, cell in zip(root.__code__.co_freevars, root.__closure__ or (), strict=True):
+            for value in gc.get_referents(cell):
+                yield from _entries(f"{name}.{variable}", value)
+    if kind.__dictoffset__ and not (issubclass(kind, (*_DEAD_ENDS, dict)) or _is_pytests(kind)):
         with contextlib.suppress(AttributeError):
-            attributes = list(object.__getattribute__(root, "__dict__").items())
+            owner = type if issubclass(kind, type) else object
+            attributes = list(owner.__getattribute__(root, "__dict__").items())
             yield from [
                 (f"{name}.{k}", v) for k, v in attributes if type(k) is str and k[:1] != "_"
             ]
+    yield from _entries(name, root)
     yield name, root
 
 
-def _tensors_under(root: object, seen: set[int]) -> Iterator[Any]:
-    level = [root]
-    while level and len(seen) < _MOST_OBJECTS:
-        fresh = []
-        for each in level:
-            if not gc.is_tracked(each) or id(each) in seen:
-                continue
-            seen.add(id(each))
-            kind = type(each)  # not isinstance, which runs a proxy's or a lazy module's own code
-            if issubclass(kind, _Tensor):
-                yield each
-            if not (issubclass(kind, _DEAD_ENDS) or _is_pytests(kind)):
-                fresh.append(each)
-        level = gc.get_referents(*fresh)
+def _entries(name: str, root: Any) -> Iterator[tuple[str, object]]:
+    if issubclass(type(root), dict):
+        items = list(itertools.islice(dict.items(root), _MOST_PARTS))
+        yield from ((f"{name}[{key!r}]", value) for key, value in items if _is_name(key))
+    elif type(root) is _CACHED_FUNCTION:
+        for key, value in _cached_results(root):
+            if names := list(filter(_is_name, key if type(key) is tuple else [key])):
+                yield f"{name}({', '.join(map(repr, names))})", value
+
+
+def _cached_results(function: Any) -> list[tuple[object, object]]:
+    """`functools` shows them only to the garbage collector."""
+    referents, info = gc.get_referents(function), function.cache_info()
+    caches = (each for each in referents if type(each) is dict and each is not vars(function))
+    items = list(itertools.islice(next(caches, {}).items(), _MOST_PARTS))
+    if info.maxsize is None:
+        return items
+    # A bounded cache's values are opaque links, and it lists each key just before its result.
+    following = {id(key): result for key, result in itertools.pairwise(referents)}
+    return [(key, following[id(key)]) for key, _ in items if id(key) in following]
+
+
+def _is_name(key: object) -> bool:
+    return type(key) is torch.dtype or (type(key) is str and bool(_NAME.fullmatch(key)))
+
+
+class _Walk:
+    """Visits each object once, whatever the number of roots that lead to it."""
+
+    def __init__(self, wanted: set[Where]) -> None:
+        self._wanted = wanted
+        modules = (each for each in list(sys.modules.values()) if isinstance(each, ModuleType))
+        # A function refers to its module's globals, and so would seem to hold them all.
+        ends = (id(object.__getattribute__(module, "__dict__")) for module in modules)
+        self._reached_from = dict.fromkeys(ends, 0)  # both by id
+        self._leads_to: dict[int, dict[Where, bool]] = {}
+
+    def blocks_under(self, root: object) -> list[tuple[Where, bool]]:
+        """The wanted ones, and whether each is a gradient."""
+        queue = deque([(root, 0)])
+        while queue and len(self._reached_from) < _MOST_OBJECTS:
+            each, parent = queue.popleft()
+            if id(each) in self._reached_from:
+                self._pass_up(parent, self._leads_to.get(id(each), {}))
+            elif gc.is_tracked(each):
+                self._reached_from[id(each)] = parent
+                kind = type(each)  # not isinstance, which runs a proxy's or a lazy module's code
+                if issubclass(kind, _Tensor):
+                    self._pass_up(
+                        id(each), {w: g for w, g in _blocks_of(each) if w in self._wanted}
+                    )
+                if not (issubclass(kind, _DEAD_ENDS) or _is_pytests(kind)):
+                    queue.extend(zip(gc.get_referents(each), itertools.repeat(id(each))))
+        return list(self._leads_to.get(id(root), {}).items())
+
+    def _pass_up(self, key: int, blocks: dict[Where, bool]) -> None:
+        while key and blocks:
+            known = self._leads_to.setdefault(key, {})
+            blocks = {where: blocks[where] for where in blocks.keys() - known.keys()}
+            known |= blocks
+            key = self._reached_from[key]
 
 
 def _is_pytests(kind: type) -> bool:

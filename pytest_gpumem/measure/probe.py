@@ -316,6 +316,7 @@ class Probe:
         step.steady_rise, step.dip, step.workspaces = found.steady_rise, found.dip, found.workspaces
         step.change += found.older_workspaces_freed - sum(newly_kept.values())
         step.collected += found.collected
+        step.rise_beside_workspace = found.rise_beside_workspace
         cut.moves[device] = found.moves
         if found.compilers_scratch:
             cut.notes.append(

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pytest_gpumem.measure.blocks import Move, MoveKind
+from pytest_gpumem.measure.blocks import Move, MoveKind, add_burst
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.interludes import Interludes
@@ -35,6 +35,8 @@ class Replayed:
     rise_without_workspaces: int = 0
     steady_rise: int = 0
     """As `rise`, without what can differ between two runs of one test: see `replay`."""
+    rise_beside_workspace: int | None = None
+    """As `steady_rise`, over the time that cuBLAS had a workspace."""
     dip: int = 0
     collected: int = 0
     """Freed by automatic collections, since the program's last `gc.collect()`."""
@@ -68,11 +70,21 @@ def replay(events: list[Event], boundary: Boundary, interludes: Interludes | Non
     # Blocks that come and go between these two boundaries, and the most since the last move.
     passing = passing_garbage = high = steady_high = 0
     born: set[int] = set()
+    beside: int | None = None
+    bursts: list[int] = []
+    burst = floor = 0  # the height of the one under way, and the level at which it ends
 
     def move(kind: MoveKind, address: int = 0, size: int = 0) -> None:
-        nonlocal high, steady_high
-        moves.append(Move(high, steady_high, passing + passing_garbage, kind, address, size))
-        high, steady_high = passing, passing + passing_garbage
+        nonlocal high, steady_high, bursts
+        end_burst()
+        moves.append(Move(high, steady_high, floor, bursts, kind, address, size))
+        high, steady_high, bursts = passing, floor, []
+
+    def end_burst() -> None:
+        nonlocal burst, floor
+        if burst:
+            add_burst(bursts, burst)
+        burst, floor = 0, passing + passing_garbage
 
     for index, event in enumerate(itertools.chain(events, [None])):
         if index in flushes:
@@ -104,7 +116,8 @@ def replay(events: list[Event], boundary: Boundary, interludes: Interludes | Non
                 born.add(address)
                 passing += size
                 high = max(high, passing)
-                steady_high = max(steady_high, passing + passing_garbage)
+                burst = max(burst, passing + passing_garbage)
+                steady_high = max(steady_high, burst)
         else:
             level -= size
             dip = min(dip, level)
@@ -114,6 +127,8 @@ def replay(events: list[Event], boundary: Boundary, interludes: Interludes | Non
                 born.remove(address)
                 passing -= size
                 passing_garbage += size * is_garbage
+                if passing + passing_garbage <= floor:
+                    end_burst()
             else:
                 kind: MoveKind = "swept" if "garbage" in event else "freed"
                 move("collected" if is_garbage else kind, address, size)
@@ -121,12 +136,14 @@ def replay(events: list[Event], boundary: Boundary, interludes: Interludes | Non
             bare_rise = max(bare_rise, level)
             rise = max(rise, level + workspaces)
             steady_rise = max(steady_rise, level + garbage + side_workspaces)
+            if workspaces:
+                beside = max(beside or 0, level + garbage + side_workspaces)
             with_scratch = max(with_scratch, level + workspaces + in_scratch)
     move("end")
 
     found.rise, found.rise_without_workspaces, found.steady_rise = rise, bare_rise, steady_rise
     found.dip, found.collected, found.moves = dip, garbage, moves
-    found.compilers_scratch = with_scratch - rise
+    found.compilers_scratch, found.rise_beside_workspace = with_scratch - rise, beside
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pytest_gpumem.data.figures import Figures
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, Figures
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Step:
     """Allocations that ran out of memory."""
     steady_rise: int | None = None
     """As `rise`, without what chance adds to it. None where there is nothing to tell them apart."""
+    rise_beside_workspace: int | None = None
+    """As `steady_rise`, over the time that cuBLAS had a workspace. None if it had none."""
     own_rise: int | None = 0
     """These three count only the blocks of the section that the step is added to."""
     own_steady_rise: int = 0
@@ -57,6 +59,7 @@ class Tally:
     in_use: bool = False
     failed_allocations: int = 0
     steady_peak: int = 0
+    beside_workspace: int | None = None
     own_level: int = 0
     own_peak: int | None = 0
     own_steady_peak: int = 0
@@ -64,6 +67,9 @@ class Tally:
 
     def add(self, step: Step) -> None:
         self.steady_peak = max(self.steady_peak, self.level + step.steady)
+        if step.rise_beside_workspace is not None:
+            highest = self.level + step.rise_beside_workspace
+            self.beside_workspace = max(self.beside_workspace or 0, highest)
         if self.own_peak is None or step.own_rise is None:
             self.own_peak = None
         else:
@@ -107,6 +113,7 @@ class Tally:
             in_use=self.in_use,
             failed_allocations=self.failed_allocations,
             steady_rise=self.steady_peak,
+            rise_beside_workspace=self.beside_workspace,
             own_rise=self.own_peak,
             own_steady_rise=self.own_steady_peak,
             own_change=self.own_level,
@@ -116,6 +123,9 @@ class Tally:
     def figures(self, unknown: dict[str, str]) -> Figures:
         if "peak" in unknown:
             return Figures()
+        steady = {"peak": self.steady_peak, "own_peak": self.own_steady_peak}
+        if self.beside_workspace is not None:
+            steady[BESIDE_WORKSPACE] = self.beside_workspace
         return Figures(
             peak=self.peak,
             residual=None if "residual" in unknown else self.level,
@@ -125,5 +135,5 @@ class Tally:
             peak_without_workspaces=self.peak_without_workspaces,
             in_use=self.in_use,
             own_peak=self.own_peak,
-            steady={"peak": self.steady_peak, "own_peak": self.own_steady_peak},
+            steady=steady,
         )

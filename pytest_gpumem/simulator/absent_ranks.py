@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.startup import patches
 
 _NCCL_ID = bytes(128)  # a rank that is alone never looks into one
+_plays = itertools.count(1)
 
 
 class Store(dist.Store):  # type: ignore[name-defined, misc]
@@ -53,6 +57,36 @@ def refuse_their_objects() -> None:
     """A tensor from an absent rank can be marked unknown, but a Python object cannot."""
     for name in ("broadcast_object_list", "recv_object_list", "scatter_object_list"):
         patches.ONE_RANK.wrap(dist, name, _only_from_here)
+    patches.ONE_RANK.wrap(dist, "gather_object", _only_to_others)
+
+
+def keep_apart_from_other_plays() -> None:
+    """DTensor's caches take equal meshes for one, so they would hand out an earlier test's rank
+    and groups. torch tells the ranks of a threaded group apart by this same field."""
+    play = next(_plays)
+
+    def create(original: Callable[..., None], mesh: Any, *args: Any, **kwargs: Any) -> None:
+        original(mesh, *args, **kwargs)
+        mesh._thread_id, mesh._hash = play, None
+
+    patches.ONE_RANK.wrap(DeviceMesh, "__init__", create)
+    patches.ONE_RANK.on_undo(_forget_shared_seed)
+
+
+def _forget_shared_seed() -> None:
+    """Each job broadcasts it once, which creates a communicator."""
+    if module := sys.modules.get("torch.distributed.tensor._random"):
+        vars(module)["_rng_tracker"] = None
+
+
+def _only_to_others(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(gather).bind(*args, **kwargs).arguments
+    if given.get("object_gather_list") and dist.get_world_size(given.get("group")) > 1:
+        raise SimulatorError(
+            f"gather_object needs objects from the other ranks, and this process plays rank "
+            f"{dist.get_rank()} alone. Run all the ranks."
+        )
+    return gather(*args, **kwargs)
 
 
 def _only_from_here(transfer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

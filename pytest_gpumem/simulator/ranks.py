@@ -47,6 +47,7 @@ def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
         for name, value in launcher.items():
             patches.ONE_RANK.set_variable(name, str(value))
         absent_ranks.refuse_their_objects()
+        absent_ranks.keep_apart_from_other_plays()
         dist.init_process_group("nccl", store=store, rank=rank, world_size=world_size)
         try:
             yield

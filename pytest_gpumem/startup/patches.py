@@ -258,6 +258,8 @@ ONE_RANK = Patch(
     "$LOCAL_RANK",
     "$LOCAL_WORLD_SIZE",
     "torch.distributed.broadcast_object_list",
+    "torch.distributed.device_mesh.DeviceMesh.__init__",
+    "torch.distributed.gather_object",
     "torch.distributed.recv_object_list",
     "torch.distributed.scatter_object_list",
 )

@@ -179,3 +179,21 @@ def test_an_older_baseline_of_convolutions_is_said_to_be_corrected(suite, format
     [test] = suite.run().tests.values()
     assert checks_failed(test) == ["baseline"]
     assert ("may be a correction" in " ".join(test["hints"])) == (format == 1)
+
+
+def test_a_higher_load_does_not_hide_a_rise_that_sits_on_a_workspace(suite):
+    source = """
+        def test_it(gpumem):
+            alloc(12)
+            square = torch.ones(8, 8, device="cuda")
+            square @ square
+            alloc({})
+    """
+    suite.write(source.format(6))
+    suite.run(UPDATE)
+    suite.write(source.format(7))
+    assert suite.run().ret == 0
+    suite.write(source.format(8))
+    run = suite.run()
+    assert run.ret == 1
+    assert "peak on cuda:0 in the whole test rose by 2.00 MiB" in run.text

@@ -153,9 +153,10 @@ def test_whoever_built_it_a_grown_cache_still_fails(suite, gate, first, fixture)
 
 
 def test_state_that_turns_out_not_to_be_shared_fails(suite, gate):
-    for key in "ab":
-        suite.write(CACHE.format(first="@pytest.mark.gpumem", fixture="", size=8, key=key))
-        run = gate(["test_second", "test_first"], STRICT) if key == "b" else suite.run(UPDATE)
+    for key in (0, 1):  # numbers, which name no holder
+        source = CACHE.format(first="@pytest.mark.gpumem", fixture="", size=8, key=key)
+        suite.write(source.replace('"a"', "0"))
+        run = gate(["test_second", "test_first"], STRICT) if key else suite.run(UPDATE)
     assert run.ret == 1
     assert "but test_it.py::test_second has left the same and its baseline does not" in run.text
 
@@ -164,6 +165,115 @@ def test_a_fixture_that_was_idle_when_recorded_may_build_it(suite, gate):
     suite.write(CACHE.format(first="@pytest.mark.gpumem", fixture="loaded", size=8, key="a"))
     gate(["test_second", "test_first"], UPDATE)
     assert gate(["test_first"]).ret == 0
+
+
+@pytest.mark.parametrize(
+    "load", ["torch.ones(8 * MiB, device='cuda').half()", "[alloc(11), alloc(15)][0]"]
+)
+def test_a_loaders_temporaries_hide_no_work_that_follows(suite, gate, load):
+    source = """
+        import functools
+
+        load = functools.cache(lambda: {})
+
+        def test_first(gpumem): load(), alloc(9)
+        def test_second(gpumem): load(), alloc({})
+    """
+    suite.write(source.format(load, 2))
+    suite.run(UPDATE)
+    assert gate(["test_second"]).ret == 0
+    suite.write(source.format(load, 4))
+    assert failed(gate(["test_second"])) == {"test_second"}
+
+
+def test_one_test_may_be_first_to_need_what_two_others_built(suite, gate):
+    suite.write("""
+        import functools
+
+        model = functools.cache(lambda: alloc(5))
+        table = functools.cache(lambda: alloc(8)[: 4 * MiB].clone())
+
+        def test_model(gpumem): model()
+        def test_table(gpumem): table()
+        def test_both(gpumem): model(), table(), alloc(6)
+    """)
+    suite.run(UPDATE)
+    assert gate(["test_both"]).ret == 0
+
+
+@pytest.mark.parametrize("cache", ["functools.cache", "functools.lru_cache(4)", "in_a_closure"])
+def test_a_caches_entries_are_told_apart_by_key(suite, gate, cache):
+    source = """
+        import functools
+
+        def in_a_closure(build):
+            built = dict()
+            return lambda key: built[key] if key in built else built.setdefault(key, build(key))
+
+        load = {}(lambda key: alloc(8))
+
+        def test_first(gpumem): load("a")
+        def test_second(gpumem): load({!r})
+    """
+    suite.write(source.format(cache, "a"))
+    suite.run(UPDATE)
+    assert gate(["test_second"]).ret == 0
+    suite.write(source.format(cache, "b"))
+    run = gate(["test_second"])
+    assert failed(run) == {"test_second"}
+    assert "8.00 MiB held by load('b')" in run.text or "held by load.built['b']" in run.text
+
+
+def test_a_second_reference_does_not_make_it_other_state(suite, gate):
+    suite.write("""
+        import functools, types
+
+        model = functools.cache(lambda: alloc(4))
+        PIPELINE = functools.cache(lambda: types.SimpleNamespace(model=model()))
+        LAST = None
+
+        def test_direct(gpumem): model(), alloc(1)
+        def test_pipeline(gpumem): PIPELINE(), alloc(1)
+
+        def test_alias(gpumem):
+            global LAST
+            LAST = model()
+            alloc(1)
+
+        class TestClass:
+            @classmethod
+            def setup_class(cls): cls.model = model()
+            def test_method(self, gpumem): alloc(1)
+    """)
+    names = ["test_direct", "test_pipeline", "test_alias", "test_method"]
+    for recorded in (names, names[::-1]):
+        gate(recorded, UPDATE)
+        for order in (names, names[::-1], *([name] for name in names)):
+            assert (recorded, order, gate(order).ret) == (recorded, order, 0)
+
+
+def test_a_workspace_that_only_grows_passes_in_any_order(suite, gate):
+    source = """
+        class Engine:
+            workspace = ()
+
+        def run(mib):
+            if len(Engine.workspace) < mib * MiB:
+                Engine.workspace = ()
+                Engine.workspace = alloc(mib)
+            alloc(2)
+
+        def test_small(gpumem): run({})
+        def test_large(gpumem): run(16)
+    """
+    orders = ["test_small", "test_large"], ["test_large", "test_small"]
+    for recorded in orders:
+        suite.write(source.format(4))
+        gate(recorded, UPDATE)
+        for order in (*orders, ["test_small"], ["test_large"]):
+            assert (order, gate(order).ret) == (order, 0)
+        suite.write(source.format(20))
+        assert failed(gate(["test_small"])) == {"test_small"}
 
 
 def test_a_servers_lazy_state_is_shared_too(suite, gate):

@@ -142,6 +142,7 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
         lambda s: max(s.non_torch_rise, s.non_torch_change or 0), lambda s: s.non_torch_change or 0
     )
     steady, _ = highest(lambda s: s.steady, lambda s: s.change)
+    beside, _ = highest(lambda s: s.rise_beside_workspace or 0, lambda s: s.change)
     own, _ = highest(lambda s: s.own_rise or 0, lambda s: s.own_change)
     own_steady, _ = highest(
         lambda s: max(s.own_steady_rise, s.own_rise or 0), lambda s: s.own_change
@@ -162,6 +163,7 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
         in_use=in_use,
         failed_allocations=sum(s.failed_allocations for s in steps),
         steady_rise=steady,
+        rise_beside_workspace=beside if any(s.rise_beside_workspace for s in steps) else None,
         own_rise=None if any(s.own_rise is None for s in steps) else own,
         own_steady_rise=own_steady,
         own_change=sum(s.own_change for s in steps),

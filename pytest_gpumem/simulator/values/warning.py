@@ -14,8 +14,8 @@ from types import FrameType
 
 _MESSAGE = (
     "\npytest-gpumem: {place} read a value that the simulated GPU did not compute. If the program "
-    "now hangs, it may be waiting for that value to change: raise the value limit, or bound the "
-    "loop.\n"
+    "now hangs, it may be waiting for that value to change: bound the loop, or raise the value "
+    "limit if the work was too large.\n"
 )
 
 _descriptor = 2

@@ -62,12 +62,29 @@ def test_a_mesh_has_a_communicator_for_each_dimension_and_all_is_undone():
         assert read(only) == [3]
 
 
+def test_a_rank_inherits_no_mesh_or_seed_from_the_one_played_before():
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    def play(rank):
+        with simulator.one_rank(8, rank):
+            mesh = dist.device_mesh.init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "tp"))
+            whole = DTensor.from_local(torch.ones(5, device="cuda"), mesh["tp"], [Replicate()]) * 2
+            sharded = whole.redistribute(placements=[Shard(0)]).uniform_()
+            sharded.full_tensor()
+            return len(sharded.to_local()), outside_torch()
+
+    first, last, again = play(0), play(7), play(0)
+    assert (first[0], last[0], again) == (2, 0, first)
+
+
 def test_what_needs_a_real_peer_is_refused():
     with simulator.one_rank(4, 1):
         dist.broadcast_object_list(["ours"], src=1)
         for transfer in (dist.broadcast_object_list, dist.recv_object_list):
             with pytest.raises(simulator.SimulatorError, match="needs objects from another rank"):
                 transfer([None], src=0)
+        with pytest.raises(simulator.SimulatorError, match="needs objects from the other ranks"):
+            dist.gather_object("ours", [None] * 4, dst=1)
         with pytest.raises(simulator.SimulatorError, match="gloo needs its peers"):
             dist.new_group(backend="gloo")
         with pytest.raises(simulator.SimulatorError, match="exists already"), simulator.one_rank(2):
