@@ -225,6 +225,9 @@ class GpuMem:
         return opened, needed
 
     def _add_phase(self, phase: Section, opened: OpenSection) -> None:
+        if opened.measurement.pending:  # a timeout or Ctrl-C struck while it was being read
+            opened.measurement.pending, opened.measurement.devices = False, {}
+            opened.measurement.unknown["peak"] = "it was interrupted as it ended"
         phase = profiles.without_padding(phase)
         self._recording.attempt.phases.append(phase)
         # The judge comes after the body has returned, when the tensors behind a hint are gone.

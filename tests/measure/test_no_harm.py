@@ -131,6 +131,34 @@ def test_garbage_among_the_older_objects_is_found_before_it_counts(suite, phases
     assert suite.run().ret == 0
 
 
+def test_a_timeout_anywhere_in_a_loop_of_phases_fails_that_test_alone(suite):
+    suite.write("""
+        import itertools, sys
+
+        @pytest.mark.parametrize("strikes_at", range(0, 600, 7))
+        def test_loop(gpumem, strikes_at):
+            weights, calls = alloc(1), itertools.count()
+
+            def strike(frame, event, _):
+                module = frame.f_globals.get("__name__", "")
+                if event == "call" and module.startswith("pytest_gpumem.measure"):
+                    is_generator = frame.f_code.co_flags & 0x20  # closing one drops exceptions
+                    if not is_generator and next(calls) == strikes_at:
+                        pytest.fail("timed out")
+
+            sys.setprofile(strike)
+            for _ in range(20):
+                with gpumem.phase("step", max_peak="2 MiB"):
+                    weights.clone()
+
+        def test_next(gpumem):
+            alloc(3)
+    """)
+    run = suite.run("--tb=line")
+    run.assert_outcomes(failed=86, passed=1)
+    assert figures(run.tests["test_next"]) == (3, 0, 0)
+
+
 @pytest.mark.parametrize("where", ["callback", "finalizer"])
 @pytest.mark.parametrize("error", ["KeyboardInterrupt", "pytest.fail.Exception"])
 def test_a_signal_during_our_collection_gets_through(suite, where, error):
