@@ -60,7 +60,7 @@ def failed(*failures: Failure) -> Findings:
 
 def combined(several: Iterable[Findings]) -> Findings:
     found = [each for each in several if each is not NOTHING]
-    if len(found) < 2:
+    if len(found) < 2 or all(each is PASSED for each in found):
         return found[0] if found else NOTHING
     return Findings(
         [failure for each in found for failure in each.failures],
