@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -196,9 +197,9 @@ class Probe:
     def _note_history_start(self) -> None:
         """They differ from the last reading's counts if another thread has allocated since."""
         if self._recording:
-            self._history_start = {
-                d: (now.allocations, now.frees) for d, now in self._look().items()
-            }
+            is_alone = not self._guest and threading.active_count() == 1
+            readings = self._last if is_alone else self._look()
+            self._history_start = {d: (now.allocations, now.frees) for d, now in readings.items()}
 
     def _look(self) -> Readings:
         in_use = [] if allocator.blind_spot() else devices.in_use()
