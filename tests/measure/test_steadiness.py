@@ -106,7 +106,7 @@ def test_drawn_shapes_are_named_with_their_cure_when_recording(suite):
 
         pytestmark = pytest.mark.gpumem
         sizes = strategies.integers(1, 9)
-        quick = settings(database=None, max_examples=5, deadline=None)
+        quick = settings(database=None, max_examples=5, deadline=None, derandomize=False)
 
         @quick
         @given(sizes)

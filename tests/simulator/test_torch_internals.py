@@ -17,7 +17,8 @@ def test_every_private_name_in_the_source_is_checked():
     )
     assert len(used) > 10
     for name in used:
-        optional = name.startswith("_inductor.")
+        # Imported only by programs that use them; tests of compiling and of one rank cover them.
+        optional = name.startswith("_inductor.") or name == "distributed.tensor._random"
         assert optional or any(f"{n}.".startswith(f"{name}.") for n in torch_internals.NEEDED)
 
 
