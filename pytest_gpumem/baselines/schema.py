@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypedDict
 from pytest_gpumem.baselines.entries import GROUPS, Record
 from pytest_gpumem.data import schema
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES
+from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.results import Count, Kind, StateData
 
 _COUNT_KEY = re.compile(r"(1 gpu|([2-9]|[1-9][0-9]{1,3}) gpus)( of [1-9][0-9]*)?")
@@ -26,6 +27,8 @@ _RECORD_FIELDS: dict[str, Any] = {
     BESIDE_WORKSPACE: _Bytes,
     "state": StateData,
     "sites": dict[str, dict[str, _Bytes]],
+    "routes": dict[str, dict[str, dict[str, _Bytes]]],
+    "kinds": dict[str, list[Parts]],
 }
 _Record = _object(**_RECORD_FIELDS)
 _Entry = _object(

@@ -50,6 +50,7 @@ _INI_ONLY = {
 _CHILDREN = "Count child processes towards the test that uses them (true)."
 _INI_LISTS = {
     "also-gate": "Further figures to keep in baselines, such as reserved or non_torch.",
+    "own-code": "Installed packages whose lines count as yours in traces.",
     "model-params": "Parameters that name the model (model).",
     "quant-params": "Parameters that name the quantization (quant quantization).",
 }
@@ -68,6 +69,7 @@ class Settings:
     measure_all: bool
     share_gpus: bool
     trace: bool
+    own_code: tuple[str, ...]
     reports: dict[Kind, Path]
     track_children: bool
     debug: bool
@@ -122,6 +124,7 @@ def read_settings(config: pytest.Config) -> Settings:
         measure_all=flag("all"),
         share_gpus=flag("share-gpus"),
         trace=flag("trace"),
+        own_code=_names(config, "own-code", "a package as it is imported"),
         reports=_reports(config),
         track_children=_ini(config, "children"),
         debug=flag("debug"),
@@ -180,11 +183,11 @@ def _reports(config: pytest.Config) -> dict[Kind, Path]:
     return reports
 
 
-def _names(config: pytest.Config, name: str) -> tuple[str, ...]:
+def _names(config: pytest.Config, name: str, what: str = "a parameter") -> tuple[str, ...]:
     names = " ".join(map(str, _ini(config, name))).replace(",", " ").split()
     if wrong := [word for word in names if not word.isidentifier()]:
         raise pytest.UsageError(
-            f"ini key {_key(name)}: {wrong[0]!r} cannot name a parameter; "
+            f"ini key {_key(name)}: {wrong[0]!r} cannot name {what}; "
             "give only the names, with spaces between them"
         )
     return tuple(names)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypedDict
 
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.schema import Rule
 
 FORMAT: Final = 1
@@ -39,12 +40,16 @@ if TYPE_CHECKING:  # the keys that code names; at run time there is one for each
     class BaselineData(TypedDict):
         peak: int | None
         residual: int
+        kinds: dict[str, int] | None
+        modules: dict[str, int] | None
 
 else:
     FigureData = TypedDict("FigureData", dict.fromkeys(FIGURES, int | None))
     # The worst device's recorded figures. A baseline may lack all but the residual.
     BaselineData = TypedDict(
-        "BaselineData", dict.fromkeys(IN_BASELINES, int | None) | {"residual": int}
+        "BaselineData",
+        dict.fromkeys(IN_BASELINES, int | None)
+        | {"residual": int, "kinds": dict[str, int] | None, "modules": dict[str, int] | None},
     )
 
 
@@ -64,6 +69,15 @@ class EstimateData(TypedDict):
     actual: int | None  # the peak it was compared with, cuBLAS workspaces left out
 
 
+class Route(TypedDict):
+    """The part of a site's memory that was of one kind and came through one library line."""
+
+    size: int
+    kind: str
+    library: str | None  # as a site's
+    code: str  # the library line's text
+
+
 class Site(TypedDict):
     """A source line that holds memory."""
 
@@ -76,17 +90,20 @@ class Site(TypedDict):
     code: str
     library: str | None  # the innermost frame, if it is not the user's: "file:line in function"
     backward: bool  # allocated by the backward pass that this line started
+    routes: list[Route]  # largest first
 
 
 class TraceData(TypedDict):
     """Largest sites first."""
 
     peak: list[Site]
+    own_peak: list[Site]  # empty unless own_peak came at another moment than the peak
     residual: list[Site]
     collected: list[Site]  # what only the garbage collector freed
     reserved: list[Site]  # the allocations for which the allocator took more from the driver
     out_of_memory: Site | None
     complete: bool
+    parts: dict[str, dict[str, Parts]]  # for "peak", "own_peak" and "residual", by device
 
 
 class HolderData(TypedDict, total=False):
@@ -129,6 +146,8 @@ class SectionData(FigureData):
     baseline: BaselineData | None
     estimate: EstimateData | None
     trace: TraceData | None
+    kinds: dict[str, int] | None  # of a traced peak, on the busiest card; both sum to it
+    modules: dict[str, int] | None
 
 
 class SweepPoint(TypedDict):

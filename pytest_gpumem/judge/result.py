@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 from pytest_gpumem.baselines.entries import Record, recorded_sizes
 from pytest_gpumem.checks.failure import Failure
 from pytest_gpumem.checks.section import WHOLE_TEST, Section
 from pytest_gpumem.checks.shared_state import state_data
+from pytest_gpumem.data import kinds
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, PEAKS, Figures
+from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.results import (
     BaselineData,
     EstimateData,
@@ -29,6 +31,11 @@ from pytest_gpumem.measure.measurement import Measurement, ProcessFigures
 
 _TIMELINE_ROWS = 200
 _UNEXAMINED = Examined()
+
+
+class _Split(TypedDict):
+    kinds: dict[str, int] | None
+    modules: dict[str, int] | None
 
 
 def result_of(
@@ -121,7 +128,20 @@ def _section_data(section: Section, examined: Examined, of_test: Measurement) ->
         "baseline": _baseline_data(examined.record) if examined.record else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,
+        **_split(None if section.out_of_memory else _parts_of_peak(measurement)),
     }
+
+
+def _parts_of_peak(measurement: Measurement) -> Parts | None:
+    if not (measurement.trace and measurement.trace["complete"]) or measurement.peak is None:
+        return None
+    return max(measurement.trace["parts"]["peak"].values(), key=kinds.total, default={})
+
+
+def _split(parts: Parts | None) -> _Split:
+    if parts is None:
+        return {"kinds": None, "modules": None}
+    return {"kinds": kinds.by_kind(parts), "modules": kinds.by_module(parts)}
 
 
 def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
@@ -174,7 +194,8 @@ def _process_data(process: ProcessFigures) -> ProcessData:
 
 def _baseline_data(record: Record) -> BaselineData:
     sizes = {name: recorded_sizes(record, name)[0] for name in FIGURES if name in record}
-    return dict.fromkeys(IN_BASELINES) | sizes  # type: ignore[return-value]
+    split = _split(next(iter(record["kinds"].get("peak", ())), {}) if "kinds" in record else None)
+    return {**dict.fromkeys(IN_BASELINES), **sizes, **split}  # type: ignore[return-value]
 
 
 def _estimate_data(section: Section) -> EstimateData | None:

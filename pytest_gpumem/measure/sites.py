@@ -69,6 +69,7 @@ def _site(origin: _Origin, sizes: Counter[_Line | None], count: int, root: Path)
         "library": library
         and f"{_short_path(library.filename, root)}:{library.line} in {library.function}",
         "backward": origin.backward,
+        "routes": [],
     }
 
 

@@ -57,6 +57,8 @@ class Trace:
         out_of_memory = sites(self._out_of_memory)
         return {
             "peak": sites(self._at_peak),
+            "own_peak": [],
+            "parts": {"peak": {}},
             "residual": sites(self._live),
             "collected": sites(self._collected),
             "reserved": sites(self._reserving),

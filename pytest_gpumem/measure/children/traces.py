@@ -83,6 +83,8 @@ class ChildTraces:
             out_of_memory = out_of_memory or theirs["out_of_memory"]
         return {
             "peak": peak,
+            "own_peak": [],
+            "parts": own["parts"],
             "residual": residual,
             "collected": collected,
             "reserved": reserved,
