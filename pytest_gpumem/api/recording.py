@@ -97,11 +97,14 @@ class Recording:
                 name = self.unique_name(prefix + phase.measurement.name)
                 self.attempt.phases.append(in_child.section_of(phase, name, keywords))
 
-    def look_for_unused_graphs(self, section: OpenSection | None) -> None:
+    def look_for_unused_graphs(self, section: OpenSection | None, *, ran_out: bool = False) -> None:
         """Slow, so asked only once a check has failed, and while the tensors are still alive."""
-        trace = section.trace if section else None
-        if trace and AWAITS_BACKWARD not in self.attempt.hints and trace.awaits_backward():
-            self.attempt.hints.append(AWAITS_BACKWARD)
+        trace, hints = section.trace if section else None, self.attempt.hints
+        if self.whole and self.whole.trace and self.whole.trace.ran_backward:
+            # What looked unused in a forward phase has turned out to be a training step's.
+            self.attempt.hints = [hint for hint in hints if hint != AWAITS_BACKWARD]
+        elif trace and AWAITS_BACKWARD not in hints and trace.awaits_backward(cut_short=ran_out):
+            hints.append(AWAITS_BACKWARD)
 
     def catch_up(self) -> None:
         """Bring the test's own figures up to date, without ending them."""

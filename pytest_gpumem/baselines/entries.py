@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, Final
 
+from pytest_gpumem.baselines.traces import record_of_trace
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES
-from pytest_gpumem.data.results import Kind, Result, SectionData, Site, size_of
+from pytest_gpumem.data.results import Kind, Result, SectionData, size_of
 from pytest_gpumem.data.sizes import KiB
 
 GROUPS: Final = {"phase": "phases", "fixture": "fixtures"}
@@ -19,7 +19,7 @@ Record = dict[str, Any]
 """The gated figures: each a size, or for several cards a list of sizes.
 
 It may have "corrections", which turn a figure into the steady one that is compared; the busiest
-card's "peak_beside_workspace"; the "state" that it left and freed; and "sites".
+card's "peak_beside_workspace"; the "state" that it left and freed; and what it keeps of a trace.
 """
 Entry = dict[str, Any]
 """The test's own record, with its "environment" and the records of its "phases" and "fixtures".
@@ -83,29 +83,6 @@ def figures_of(entry: Entry) -> dict[tuple[str, str, str], list[int]]:
     }
 
 
-def site_key(site: Site) -> str:
-    """Names a line by its text, so that it is still found after lines above it are added."""
-    if not site["line"]:  # a cuBLAS workspace, say
-        return site["file"]
-    backward = " (backward)" if site["backward"] else ""
-    return f"{site['file']} in {site['function']}: {site['code']}{backward}"
-
-
-def sizes_by_site(sites: Iterable[Site]) -> Counter[str]:
-    sizes: Counter[str] = Counter()
-    for site in sites:
-        sizes[site_key(site)] += site["size"]
-    return sizes
-
-
-def grown_sites(sites: Sequence[Site], before: Mapping[str, int]) -> list[tuple[int, Site]]:
-    """The lines that hold more than `before` has for them, with how much, largest rise first."""
-    rises = sizes_by_site(sites)
-    rises.subtract(before)
-    first = {site_key(site): site for site in reversed(sites)}
-    return [(rise, first[key]) for key, rise in rises.most_common() if rise > 0]
-
-
 def left_behind_by(result: Result) -> Entry | None:
     """The entry for what an import or a test left, where the test itself is not recorded.
 
@@ -154,8 +131,5 @@ def _record_of(section: SectionData, count: int) -> Record | None:
     if section["state"]:
         record["state"] = section["state"]
     if (trace := section["trace"]) and trace["complete"]:
-        record["sites"] = {
-            "peak": dict(sizes_by_site(trace["peak"])),
-            "residual": dict(sizes_by_site(trace["residual"])),
-        }
+        record |= record_of_trace(trace, section["also_gate"])
     return record

@@ -23,6 +23,7 @@ from pytest_gpumem.baselines.entries import (
 from pytest_gpumem.baselines.layout import BaselineFile, module_of
 from pytest_gpumem.baselines.shared_state import left_by
 from pytest_gpumem.baselines.store import BaselineError, Store
+from pytest_gpumem.baselines.traces import TRACE_KEYS
 from pytest_gpumem.data.results import Result
 
 
@@ -225,10 +226,9 @@ def _is_news(new: Entry, old: Entry) -> bool:
     """Other library versions are no reason to rewrite a file, nor is a run without a trace."""
     if figures_of(new) != figures_of(old) or new.get("children", 0) > old.get("children", 0):
         return True
-    old_sites = {(kind, name): record.get("sites") for kind, name, record in records(old)}
-    old_left = {(kind, name): left_by(record) for kind, name, record in records(old)}
+    before = {(kind, name): record for kind, name, record in records(old)}
     return any(
-        left_by(record) != old_left[kind, name]
-        or ("sites" in record and record["sites"] != old_sites[kind, name])
+        left_by(record) != left_by(before[kind, name])
+        or any(record[key] != before[kind, name].get(key) for key in record.keys() & TRACE_KEYS)
         for kind, name, record in records(new)
     )

@@ -63,6 +63,7 @@ class Instruments:
             self._tracker,
             context_bytes=simulation.card.context_bytes if simulation else None,
             trace_root=self._settings.root if self._settings.trace else None,
+            own_code=self._settings.own_code,
         )
         self.state = State(meter.inventory, self._settings.root, self._recorded)
         self.wide_fixtures = WideFixtures(meter, self.state)

@@ -290,7 +290,7 @@ class Runner:
     ) -> None:
         recording = run.recording
         recording.catch_up()
-        recording.look_for_unused_graphs(recording.whole)
+        recording.look_for_unused_graphs(recording.whole, ran_out=True)
         failure = explain.out_of_memory(recording.attempt.test.measurement, size_asked_for(error))
         recording.attempt.findings.append(Findings([failure]))
         report.sections.append(("gpumem", run.announcer.describe([failure])))

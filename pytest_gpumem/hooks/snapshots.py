@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_gpumem.measure.trace import Trace
+    from pytest_gpumem.measure.tracing.trace import Trace
 
 
 def save(item: pytest.Item, trace: Trace) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from pytest_gpumem.baselines.entries import Record, grown_sites
+from pytest_gpumem.baselines.entries import Record
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import WHOLE_TEST
 from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.data.results import OUT_OF_MEMORY, Site
+from pytest_gpumem.data.results import OUT_OF_MEMORY
 from pytest_gpumem.data.sizes import MiB, format_size
+from pytest_gpumem.judge import leads
 from pytest_gpumem.judge.attempt import Attempt
 from pytest_gpumem.measure.measurement import Measurement
 from pytest_gpumem.report.overview import location
@@ -20,13 +21,6 @@ AWAITS_BACKWARD = (
     "torch.inference_mode(), which each thread must enter for itself"
 )
 
-_HEADINGS = {
-    "peak": "Held at the peak:",
-    "residual": "Still held:",
-    "collected": "Freed only by the garbage collector:",
-    "reserved": "The allocator reserved more for:",
-}
-_SITES_SHOWN = 3
 _PROCESSES_SHOWN = 8
 
 
@@ -47,7 +41,7 @@ def out_of_memory(measurement: Measurement, asked_for: int | None) -> Failure:
         f"{format_size(measurement.peak)} in {WHOLE_TEST}."
     )
     if measurement.trace and (site := measurement.trace["out_of_memory"]):
-        lead += f"\nAsked for at:\n{_describe_site(site, format_size(site['size']))}"
+        lead += f"\nAsked for at:\n{leads.describe_site(site)}"
     advice = "\nHold less at once, or use a larger card."
     failure = _explained(Failure(OUT_OF_MEMORY, WHOLE_TEST, advice, "peak"), measurement, None)
     return dataclasses.replace(failure, message=lead + failure.message)
@@ -75,31 +69,18 @@ def environment_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 
 def _explained(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
-    failure = _with_processes(_with_sites(failure, measurement, record), measurement)
+    failure = _with_processes(_with_trace(failure, measurement, record), measurement)
     return dataclasses.replace(failure, hints=(*failure.hints, *_hints(measurement, failure.check)))
 
 
-def _with_sites(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
-    """Add the lines that hold the memory; against a traced baseline, those that grew."""
-    if measurement.trace is None or not (moment := FIGURES[failure.figure or ""].sites):
+def _with_trace(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
+    if measurement.trace is None or not FIGURES[figure := failure.figure or ""].sites:
         return failure
-    everywhere = measurement.trace[moment]
-    sites = [site for site in everywhere if failure.device in (None, site["device"])]
-    heading = _HEADINGS[moment]
-    rows = [(format_size(site["size"]), site) for site in sites]
-
-    recorded = (record or {}).get("sites", {}).get(moment)
-    if failure.check == "baseline" and recorded is not None:
-        # A baseline's sites are of all devices together. Those of the failing one go first.
-        ordered = sorted(everywhere, key=lambda site: site not in sites)
-        if grown := [(rise, s) for rise, s in grown_sites(ordered, recorded) if s in sites]:
-            heading = "Grew since the baseline:"
-            rows = [(f"+{format_size(rise)}", site) for rise, site in grown]
-    if not rows:
+    baseline = record if failure.check == "baseline" else None
+    if not (lines := leads.behind(measurement.trace, figure, failure.device, baseline or {})):
         return failure
     summary, _, advice = failure.message.partition("\n")
-    lines = [_describe_site(site, size) for size, site in rows[:_SITES_SHOWN]]
-    return dataclasses.replace(failure, message="\n".join([summary, heading, *lines, advice]))
+    return dataclasses.replace(failure, message="\n".join([summary, *lines, advice]))
 
 
 def _with_processes(failure: Failure, measurement: Measurement) -> Failure:
@@ -118,13 +99,6 @@ def _with_processes(failure: Failure, measurement: Measurement) -> Failure:
         for size, name, notes in sorted(rows, reverse=True)[:_PROCESSES_SHOWN]
     ]
     return dataclasses.replace(failure, message="\n".join([summary, "By process:", *lines, advice]))
-
-
-def _describe_site(site: Site, size: str) -> str:
-    blocks = f", {site['count']:,} blocks" if site["count"] > 1 else ""
-    details = [site["code"], f"through {site['library']}" if site["library"] else ""]
-    indented = (f"{'':15}{detail}" for detail in details if detail)
-    return "\n".join([f"{size:>13}  {location(site)}{blocks}", *indented])
 
 
 def _hints(measurement: Measurement, check: str) -> list[str]:

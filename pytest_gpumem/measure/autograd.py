@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from pytest_gpumem.measure import clock, devices
+from pytest_gpumem.measure import devices
 from pytest_gpumem.startup import patches
 
 _RUN_BACKWARD = "_engine_run_backward"
 # Bound now, since tests mock them.
 _empty = torch.empty
 _engine: Any = torch.autograd.Variable._execution_engine
-
-Frame = dict[str, Any]  # filename, line and name, as torch gives them
-
-
-class BackwardPass(NamedTuple):
-    """Autograd's threads have no Python stack, so the caller's stands in for it."""
-
-    start_us: int
-    end_us: int
-    frames: list[Frame]
 
 
 @functools.cache
@@ -38,8 +27,7 @@ def instance() -> AutogradThreads:
 
 class AutogradThreads:
     def __init__(self) -> None:
-        self.passes: list[BackwardPass] | None = None
-        """While this is a list, each pass is added to it."""
+        self.around_pass: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self._unseen = not hasattr(torch.autograd, _RUN_BACKWARD)  # so always wait
         self._used = self._unseen
         self._running: list[None] = []  # append and pop need no lock
@@ -62,20 +50,11 @@ class AutogradThreads:
     def _on_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._used = True
         self._running.append(None)
-        frames, start = _stack() if self.passes is not None else [], clock.wall_microseconds()
         try:
-            return run(*args, **kwargs)
+            with self.around_pass():
+                return run(*args, **kwargs)
         finally:
             self._running.pop()
-            if frames and self.passes is not None:
-                self.passes.append(BackwardPass(start, clock.wall_microseconds(), frames))
-
-
-def _stack() -> list[Frame]:
-    return [
-        {"filename": frame.f_code.co_filename, "line": line, "name": frame.f_code.co_name}
-        for frame, line in traceback.walk_stack(sys._getframe(1))
-    ]
 
 
 @contextlib.contextmanager

@@ -7,18 +7,13 @@ import time
 
 
 class _Real:
-    monotonic, time_ns, sleep = time.monotonic, time.time_ns, time.sleep
+    monotonic, sleep = time.monotonic, time.sleep
     thread_time, process_time = time.thread_time, time.process_time
 
 
 def now() -> float:
     """Seconds, on a clock that all processes share."""
     return _Real.monotonic()
-
-
-def wall_microseconds() -> int:
-    """The clock of the allocator's history."""
-    return _Real.time_ns() // 1000
 
 
 def cpu_of_other_threads() -> float:

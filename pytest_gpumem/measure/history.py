@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpumem.measure import autograd, cuda_start, devices
-from pytest_gpumem.measure.autograd import BackwardPass
+from pytest_gpumem.measure import cuda_start, devices
 from pytest_gpumem.startup import patches
 
 MAX_EVENTS = 400_000
@@ -18,13 +18,17 @@ MAX_EVENTS = 400_000
 
 _NOT_OFFERED = f"torch {torch.__version__} offers no allocator history"
 _THEIRS = "the program was recording the allocator's history itself"
-_ONLY_FOR_TRACES = ["free_completed", "segment_alloc", "segment_free", "snapshot"]
-_ENTRIES_PER_EVENT = 3  # at most, with those
+_NEVER_READ = ["free_completed"]
+_ONLY_FOR_TRACES = ["segment_alloc", "segment_free", "snapshot"]
+_OUTRUN = "the program allocated faster than its history could be read"
 
 # Bound now, since tests mock them.
 _record: Any = getattr(torch.cuda.memory, "_record_memory_history_impl", None)
 _OPTIONS = set(inspect.signature(_record).parameters) if _record else set()
 _snapshot = torch.cuda.memory._snapshot
+_segments: Any = torch.cuda.memory_snapshot
+
+CAN_READ_ON = "include_traces" in inspect.signature(_segments).parameters
 
 Event = dict[str, Any]
 
@@ -33,8 +37,14 @@ class Log(NamedTuple):
     """What happened since the last drain. `gap` says why events are missing, if any are."""
 
     events: dict[int, list[Event]]
-    backward_passes: list[BackwardPass]
     gap: str | None = None
+    trace_gap: str | None = None
+    """As `gap`, for a trace, which can outlast the figures' history. The rest is a trace's too."""
+    relabelled: Mapping[int, Sequence[Event]] = {}
+    """Allocations of earlier logs whose kind or module has since been learnt."""
+    ran_backward: bool = False
+    modes: Sequence[bool] = ()
+    """For each model that was called, whether it was in training mode."""
 
 
 @functools.cache
@@ -53,7 +63,9 @@ class History:
         self._switching = False
         self._theirs = devices.has_started() and is_enabled()
         self._gap: str | None = None
-        self._autograd = autograd.instance()
+        self._capacity = 0
+        self._bookmarks = (f"gpumem bookmark {number}" for number in itertools.count())
+        self._bookmark: str | None = None  # where `read_on` stopped
         for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
             patches.HISTORY.wrap(torch._C, name, self._on_switch)
         patches.HISTORY.on_undo(lambda: self.restart(wanted=False, with_frames=False))
@@ -61,7 +73,7 @@ class History:
     def restart(self, wanted: bool, with_frames: bool) -> None:
         """Forget all events, and from now on record them only if `wanted`."""
         self._wanted, self._with_frames = wanted, with_frames
-        self._gap, self._autograd.passes = None, [] if wanted and with_frames else None
+        self._gap = self._bookmark = None
         if devices.has_started():
             self._apply()
         elif wanted and not self._queued:
@@ -81,9 +93,26 @@ class History:
                 traces = snapshot()["device_traces"]
             except (AttributeError, KeyError):
                 gap = _NOT_OFFERED
-        log = Log(dict(enumerate(traces)), self._autograd.passes or [], gap)
+        log = self._unread(traces)
+        if not traces or self._gap:
+            log = log._replace(trace_gap=self._gap or gap)
         self.restart(self._wanted, self._with_frames)
+        return log._replace(gap=gap)
+
+    def read_on(self, stamp: Callable[[str], None]) -> Log:
+        """The events since the last call. Emptying the history would lose those of threads that
+        are at work, so it gets a bookmark: the event that a look at the segments leaves."""
+        stamp(bookmark := next(self._bookmarks))
+        _segments(include_traces=False)
+        stamp("")
+        traces = snapshot()["device_traces"]
+        log = self._unread(traces, until=bookmark)
+        self._bookmark = bookmark
         return log
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._wanted and self._with_frames and not self._theirs
 
     def latest_events(self) -> list[Event]:
         """The last allocation or free on each device, left in the history."""
@@ -95,6 +124,15 @@ class History:
     def is_theirs(self) -> bool:
         return self._theirs
 
+    def _unread(self, traces: list[list[Event]], until: str | None = None) -> Log:
+        unread, gap = {}, None
+        for device, events in enumerate(traces):
+            start = _index_of(self._bookmark, events)
+            if start is None and len(events) >= self._capacity:
+                gap = _OUTRUN
+            unread[device] = events[start : _index_of(until, events)]
+        return Log(unread, trace_gap=gap)
+
     def _apply(self) -> None:
         if self._theirs:
             self._gap = _THEIRS
@@ -102,12 +140,15 @@ class History:
             self._switch(self._wanted)
 
     def _switch(self, on: bool) -> None:
-        lean = "skip_actions" in _OPTIONS and not self._with_frames
+        skipped = _NEVER_READ + ([] if self._with_frames else _ONLY_FOR_TRACES)
+        skipped = skipped if on and "skip_actions" in _OPTIONS else []
+        # A trace goes on past MAX_EVENTS, and needs time to be read. A completed free is one more.
+        self._capacity = MAX_EVENTS * (3 if not skipped else 2 if self._with_frames else 1) + 1000
         options = {
             "context": "alloc" if on and self._with_frames else None,
             "stacks": "python",
-            "max_entries": MAX_EVENTS * (1 if lean else _ENTRIES_PER_EVENT) + 1000,
-            **({"skip_actions": _ONLY_FOR_TRACES} if lean and on else {}),
+            "max_entries": self._capacity,
+            **({"skip_actions": skipped} if skipped else {}),
         }
         self._switching = True
         try:
@@ -138,6 +179,12 @@ class History:
 def snapshot() -> dict[str, Any]:
     taken: dict[str, Any] = _snapshot()
     return taken
+
+
+def _index_of(bookmark: str | None, events: list[Event]) -> int | None:
+    if bookmark is None:
+        return None
+    return next((i for i, event in enumerate(events) if event["user_metadata"] == bookmark), None)
 
 
 def live_blocks() -> dict[tuple[int, int], int] | None:

@@ -18,6 +18,7 @@ from pytest_gpumem.measure.nvml import Card
 from pytest_gpumem.measure.probe import Cut, Probe
 from pytest_gpumem.measure.section import OpenSection, Seen
 from pytest_gpumem.measure.settling import Levels
+from pytest_gpumem.measure.tracing.sites import Project
 
 OLD_GARBAGE = "garbage older than the test was freed, which lowers residual"
 UNWAITED = "residual may include the tensors of NCCL collectives that were never waited for"
@@ -33,6 +34,7 @@ class Meter:
         tracker: ChildTracker,
         context_bytes: int | None = None,
         trace_root: Path | None = None,
+        own_code: tuple[str, ...] = (),
     ) -> None:
         """`context_bytes` is a context's cost, if known; `trace_root` turns tracing on."""
         self.inventory = Inventory()
@@ -40,7 +42,7 @@ class Meter:
         self._collector = collector.instance()
         self._tracker = tracker
         self._context_bytes = context_bytes
-        self._trace_root = trace_root
+        self._traced = trace_root and Project(trace_root, own_code)
         self._lock = threading.RLock()
         self._active: list[OpenSection] = []
         self._outermost: OpenSection | None = None
@@ -66,8 +68,8 @@ class Meter:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
                 section = OpenSection(measurement, needs, epoch=self._collector.epoch)
-                if self._trace_root:
-                    section.start_tracing(self._trace_root)
+                if self._traced:
+                    section.start_tracing(self._traced)
                 if exclusive:
                     section.paused, self._active = self._active, []
                 self._active.append(section)

@@ -29,11 +29,13 @@ from pytest_gpumem.measure.non_torch import NonTorchGauge
 from pytest_gpumem.measure.replay import Boundary, replay
 from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
 from pytest_gpumem.measure.steps import Step
-from pytest_gpumem.measure.trace import outline
+from pytest_gpumem.measure.tracing import tracer
+from pytest_gpumem.measure.tracing.trace import outline
 
 GRAPH_ALIVE = "a CUDA graph is alive, so cuBLAS workspaces were not freed, and peak may lack one"
 
 _RACED = "another thread was allocating at a boundary"
+_IS_A_HOST = "it is a pytest that measures its own tests"
 _REPLAYED = ("alloc", "free_requested")
 _USUAL_WORKSPACES = 2  # the main thread's and autograd's
 _NOTHING_FREED = Freed()
@@ -68,6 +70,7 @@ class Probe:
         self._collector = collector.instance()
         self._guest = guest
         self._recording = self._tracing = False
+        self._tracer: tracer.Tracer | None = None
         self._last: Readings = {}
         self._history_start: dict[int, tuple[int, int]] = {}  # the allocations and frees before it
         self._at_rest = True
@@ -85,9 +88,14 @@ class Probe:
         wanted = measuring and self._owns_history, measuring and needs.trace
         if wanted != (self._recording, self._tracing):
             self._recording, self._tracing = wanted
+            if self._tracer and self._owns_history:
+                self._tracer.stop()
+            self._tracer = tracer.instance() if all(wanted) else None
             if self._owns_history:
                 self._history.restart(*wanted)
                 self._note_history_start()
+            if self._tracer and not self._guest:
+                self._tracer.watch()
         if needs.non_torch:
             self.non_torch.watch_for_first_context()
         else:
@@ -135,7 +143,7 @@ class Probe:
             self.clean, self._at_rest = levels_of(now), True
         else:
             self._at_rest &= not settle and _counts(start) == _counts(now)
-        self._add_steps(cut, start, settling)
+        self._add_steps(cut, start, settling, is_quiet=settle or not self._guest)
         return cut
 
     def levels(self) -> dict[int, int]:
@@ -160,6 +168,8 @@ class Probe:
 
     def glance(self) -> dict[int, Step]:
         """The rises since the last cut, without making one."""
+        if self._tracer:
+            self._tracer.keep_up()
         steps = {}
         for device, now in self._look().items():
             before = self._last.get(device, UNUSED)
@@ -200,6 +210,8 @@ class Probe:
             is_alone = not self._guest and threading.active_count() == 1
             readings = self._last if is_alone else self._look()
             self._history_start = {d: (now.allocations, now.frees) for d, now in readings.items()}
+            if self._tracer:
+                self._tracer.start_from(self._history_start)
 
     def _look(self) -> Readings:
         in_use = [] if allocator.blind_spot() else devices.in_use()
@@ -236,17 +248,18 @@ class Probe:
         if had_graph and not self._workspaces.held_by_graph:
             settling.free_workspaces()
 
-    def _add_steps(self, cut: Cut, start: Readings, settling: Settling) -> None:
+    def _add_steps(self, cut: Cut, start: Readings, settling: Settling, is_quiet: bool) -> None:
         if self._guest and not devices.has_started():
             return
         history_start = self._history_start
         events = {d: now.events - start.get(d, UNUSED).events for d, now in self._last.items()}
         pauses = self._interludes.take() if self._owns_history else {}
         if any(events.values()) and self._recording:
-            cut.log = self._history.drain(max(events.values()))
+            most, labeller = max(events.values()), self._tracer
+            cut.log = labeller.drain(most, look=is_quiet) if labeller else self._history.drain(most)
             self._note_history_start()
         elif any(events.values()):
-            cut.log = history.Log({}, [], "it is a pytest that measures its own tests")
+            cut.log = history.Log({}, _IS_A_HOST, _IS_A_HOST)
         for device, card in enumerate(cards.visible()):
             before, after = start.get(device, UNUSED), self._last.get(device, UNUSED)
             rise = max(after.requested_peak - before.requested, 0)
@@ -271,6 +284,7 @@ class Probe:
                 )
                 if gap := cut.log.gap or (None if is_whole else _RACED):
                     self._make_do(cut, gap, device, settling, pauses.get(device))
+                    _flag_last_frees(replayed, after, device, settling)
                 else:
                     self._replay(cut, replayed, device, counts, settling, pauses.get(device))
             if settling.workspaces:
@@ -344,6 +358,15 @@ class Probe:
         for address in {address for where, address in tensors if where == device}:
             found.pop(address, None)
         return found
+
+
+def _flag_last_frees(
+    events: list[history.Event], after: Reading, device: int, settling: Settling
+) -> None:
+    """For a trace's sake, where the events are not whole: their end can still be counted back."""
+    frees = after.frees - sum(event["action"] != "alloc" for event in events)
+    freed = (kind.get(device, _NOTHING_FREED) for kind in (settling.workspaces, settling.garbage))
+    replay(events, Boundary(0, frees, *(each.frees for each in freed)), None)
 
 
 def _counts(readings: Readings) -> dict[int, int]:

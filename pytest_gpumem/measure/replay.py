@@ -49,7 +49,7 @@ class Replayed:
 
 
 def replay(events: list[Event], boundary: Boundary, interludes: Interludes | None) -> Replayed:
-    """`events` are allocations and requested frees. Those of workspaces and garbage get flagged.
+    """`events` are allocations and requested frees. Workspaces, garbage and scratch get flagged.
 
     The steady level keeps garbage until the next full collection, since the moment of an automatic
     one is chance. Of cuBLAS's workspaces it counts one for each stream after the first, since the
@@ -171,6 +171,7 @@ def _pair_up(
                 events[allocation]["workspace"] = True
         elif allocation in of_compiler:
             scratch |= {allocation, index}
+            event["scratch"] = events[allocation]["scratch"] = True
         elif frees in boundary.garbage_frees:
             event["garbage"] = True
         elif frees in collectors_frees:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.measure.blocks import Block, Key, Move, OwnBlocks
 from pytest_gpumem.measure.children.totals import Accounts, Contribution, Process
-from pytest_gpumem.measure.children.traces import ChildTraces
+from pytest_gpumem.measure.children.traces import activity_of, misses_lines
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.probe import Cut
 from pytest_gpumem.measure.steps import Step, Tally
-from pytest_gpumem.measure.trace import Trace
+from pytest_gpumem.measure.tracing.sites import Project
+from pytest_gpumem.measure.tracing.trace import Activity, Trace
 
 Seen = dict[tuple[Process | None, int], tuple[list[Move], list[Block | None]]]
 """The moves of each process on each device, with their blocks. None stands for this process."""
@@ -38,12 +38,11 @@ class OpenSection:
     """The collector's, as it began."""
     _own_blocks: dict[tuple[Process | None, int], OwnBlocks] = field(default_factory=dict)
     _accounts: Accounts | None = None
-    _child_traces: ChildTraces | None = None
     _summed: dict[int, bool] = field(default_factory=dict)
 
-    def start_tracing(self, root: Path) -> None:
+    def start_tracing(self, project: Project) -> None:
         self.needs = replace(self.needs, trace=True)
-        self.trace, self._child_traces = Trace(root), ChildTraces(root)
+        self.trace = Trace(project)
 
     def add(
         self, cut: Cut, contributions: list[Contribution], seen: Seen, start: float, end: float
@@ -52,10 +51,7 @@ class OpenSection:
         if self.needs.peak_without_workspaces:
             self.notes.update(dict.fromkeys(cut.workspace_notes))
         self.unknown.update(cut.unknown)
-        if self.trace and cut.log:
-            self.trace.add(cut.log)
-            if cut.log.gap:
-                self.notes[f"trace incomplete: {cut.log.gap}"] = None
+        self._add_to_trace(cut, contributions)
         for contribution in contributions:
             self.measurement.child_phases += contribution.phases
             for figure, why in contribution.unknown.items():
@@ -76,6 +72,7 @@ class OpenSection:
 
     def release(self, gone: list[Contribution]) -> None:
         """Take note of children that ended while this section was paused."""
+        self._add_to_trace(Cut(), gone)
         if self._accounts:
             for device, step in self._with_children({}, gone).items():
                 self.tallies[device].add(step)
@@ -94,10 +91,8 @@ class OpenSection:
         measurement.own_blocks = {}
         for (_, device), own in self._own_blocks.items():
             measurement.own_blocks.setdefault(device, []).append(own)
-        if self.trace and self._child_traces:
-            measurement.trace = self._child_traces.merged_with(self.trace.summary())
-            untraced = self._child_traces.untraced
-            self.notes.update({f"trace incomplete: it misses lines of {p}": None for p in untraced})
+        if self.trace:
+            measurement.trace = self.trace.summary(measurement.devices)
         failed_allocations = sum(tally.failed_allocations for tally in self.tallies.values())
         measurement.failed_allocations = failed_allocations - self.expected_failures
         measurement.notes = [
@@ -130,6 +125,15 @@ class OpenSection:
     def swept_older_garbage(self) -> bool:
         return any(own.swept_older_garbage for own in self._own_blocks.values())
 
+    def _add_to_trace(self, cut: Cut, contributions: list[Contribution]) -> None:
+        if not self.trace:
+            return
+        own = Activity(None, [cut.log] if cut.log else [])
+        self.trace.add([own, *map(activity_of, contributions)])
+        gaps = [f"it misses lines of {c.process}" for c in contributions if misses_lines(c)]
+        for gap in filter(None, [cut.log and cut.log.trace_gap, *gaps]):
+            self.notes[f"trace incomplete: {gap}"], self.trace.complete = None, False
+
     def _with_own_blocks(
         self, process: Process | None, steps: dict[int, Step], seen: Seen
     ) -> dict[int, Step]:
@@ -149,8 +153,6 @@ class OpenSection:
     ) -> dict[int, Step]:
         if not (contributions or self._accounts):
             return own
-        if self._child_traces:
-            self._child_traces.add(contributions)
         self._accounts = self._accounts or Accounts(self.tallies)
         together = self._accounts.add(own, contributions)
         for device, (step, summed) in together.items():

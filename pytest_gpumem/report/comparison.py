@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from pytest_gpumem.baselines.entries import grown_sites, sizes_by_site
+from pytest_gpumem.baselines.traces import grown_sites, routes_by_site, sizes_by_site
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.results import OUT_OF_MEMORY, Result, Results, SectionData, Site
 from pytest_gpumem.data.sizes import Allowance
@@ -136,7 +136,7 @@ class Pair:
             return []
         name = max(IN_BASELINES, key=lambda name: self.rise(name) or 0)
         before, after = (trace[FIGURES[name].sites or "peak"] for trace in (old, new))
-        grown = grown_sites(after, sizes_by_site(before))
+        grown = grown_sites(after, sizes_by_site(before), routes_by_site(before))
         return [(rise, site) for rise, site in grown if rise > grown[0][0] // 100]
 
 

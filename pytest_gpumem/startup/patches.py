@@ -151,6 +151,16 @@ HISTORY = Patch(
 BACKWARD_PASSES = Patch("torch.autograd._engine_run_backward")
 """Autograd's threads free gradients late, and have no Python stack for a trace."""
 
+MODULES = Patch(
+    "torch.nn.Module.__call__",
+    "torch.nn.Module._apply",
+    "torch._dynamo.utils.unpatched_nn_module_call",
+    "torch.distributed.fsdp._runtime_utils._post_backward_hook",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",
+)
+"""Only when tracing. With torch's global hooks on registration and on optimizers' steps, these
+tell each block's kind and module."""
+
 FRAME_CYCLES = Patch("torch.fx._symbolic_trace.inspect")
 """`torch.fx.wrap` leaves a cycle that keeps the locals of whichever test first imports it."""
 
@@ -181,6 +191,7 @@ MEASURING = [
     GRAPHS,
     HISTORY,
     BACKWARD_PASSES,
+    MODULES,
     FRAME_CYCLES,
     COLLECTOR,
     COMPILERS,

@@ -13,6 +13,9 @@ PARENTS = "PYTEST_GPUMEM_PARENTS"
 DISOWNED_BY = "PYTEST_GPUMEM_DISOWNED_BY"
 JOIN = "pytest_gpumem.measure.children.hook:join"
 
+stack_at_fork: list[tuple[str, int, str]] = []
+"""In a fork: the file, line and function of each frame that it inherited, outermost first."""
+
 
 def read(environ: Mapping[str, str], variable: str) -> list[str]:
     return environ.get(variable, "").split()

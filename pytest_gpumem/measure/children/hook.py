@@ -124,6 +124,11 @@ def _after_fork() -> None:
     _born, _reporting = _forking, False
     _inherited.extend(_own)
     _own.clear()
+    frame, stack = sys._getframe().f_back, []
+    while frame:
+        stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    addresses.stack_at_fork = stack[::-1]
 
 
 def await_cuda() -> None:

@@ -1,0 +1,97 @@
+"""What a baseline keeps of a trace, and what has grown since."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final
+
+from pytest_gpumem.data import kinds
+from pytest_gpumem.data.kinds import Parts
+from pytest_gpumem.data.results import Route, Site, TraceData
+
+TRACE_KEYS: Final = frozenset({"sites", "routes", "kinds"})
+"""Each holds something for each figure. own_peak is there only where it differs from peak."""
+
+_DIRECT = ""  # the key of a route through no library
+
+
+def record_of_trace(trace: TraceData, also_gated: Sequence[str]) -> dict[str, Any]:
+    sites = {"peak": trace["peak"], "residual": trace["residual"]}
+    if trace["own_peak"]:
+        sites["own_peak"] = trace["own_peak"]
+    for figure, found in (("reserved", trace["reserved"]), ("collected", trace["collected"])):
+        if figure in also_gated:
+            sites[figure] = found
+    routes = {figure: routes_by_site(found) for figure, found in sites.items()}
+    record = {
+        "sites": {figure: dict(sizes_by_site(found)) for figure, found in sites.items()},
+        "routes": {figure: by_site for figure, by_site in routes.items() if by_site},
+        "kinds": {figure: busiest_first(cards) for figure, cards in trace["parts"].items()},
+    }
+    return {key: value for key, value in record.items() if value}
+
+
+def busiest_first(cards: Mapping[str, Parts]) -> list[Parts]:
+    return sorted(cards.values(), key=kinds.total, reverse=True)
+
+
+def sizes_by_site(sites: Iterable[Site]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for site in sites:
+        sizes[_site_key(site)] += site["size"]
+    return sizes
+
+
+def routes_by_site(sites: Iterable[Site]) -> dict[str, dict[str, int]]:
+    """Only for the lines that call into a library."""
+    sizes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for site in sites:
+        for route in site["routes"]:
+            sizes[_site_key(site)][_route_key(route)] += route["size"]
+    return {key: dict(routes) for key, routes in sizes.items() if routes.keys() != {_DIRECT}}
+
+
+def grown_sites(
+    sites: Sequence[Site], before: Mapping[str, int], routes_before: Mapping[str, Mapping[str, int]]
+) -> list[tuple[int, Site]]:
+    """The lines that hold more than `before` has for them, with how much, largest rise first.
+
+    Each comes with only its routes that grew, and their rises as their sizes.
+    """
+    rises = sizes_by_site(sites)
+    rises.subtract(before)
+    grown = []
+    for key, rise in rises.most_common():
+        if rise > 0:
+            same = [site for site in sites if _site_key(site) == key]
+            routes = _grown_routes(same, routes_before.get(key, {_DIRECT: before.get(key, 0)}))
+            site = same[0].copy()
+            if routes:
+                site["routes"], site["library"] = routes, routes[0]["library"]
+            grown.append((rise, site))
+    return grown
+
+
+def _grown_routes(sites: list[Site], before: Mapping[str, int]) -> list[Route]:
+    rises: Counter[str] = Counter()
+    first: dict[str, Route] = {}
+    for route in (route for site in sites for route in site["routes"]):
+        rises[_route_key(route)] += route["size"]
+        first.setdefault(_route_key(route), route)
+    return [first[key] | {"size": rise} for key, rise in (rises - Counter(before)).most_common()]
+
+
+def _site_key(site: Site) -> str:
+    """Names a line by its text, so that it is still found after lines above it are added."""
+    if not site["line"]:  # a cuBLAS workspace, say
+        return site["file"]
+    backward = " (backward)" if site["backward"] else ""
+    return f"{site['file']} in {site['function']}: {site['code']}{backward}"
+
+
+def _route_key(route: Route) -> str:
+    if not route["library"]:
+        return _DIRECT
+    return f"{re.sub(r':[0-9]+ in ', ' in ', route['library'])}: {route['code']}"

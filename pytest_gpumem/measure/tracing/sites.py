@@ -1,0 +1,121 @@
+"""From allocation stacks to the source lines that a person should look at."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_gpumem.data.results import Route, Site
+from pytest_gpumem.measure.history import Event
+from pytest_gpumem.measure.tracing.frames import COMPILED, USER, Frame, owner_of, short_path
+from pytest_gpumem.measure.tracing.kinds import part_of
+
+MAX_SITES = 30
+"""For each figure; and as many routes for each site."""
+
+
+class Project(NamedTuple):
+    root: Path
+    own_code: tuple[str, ...] = ()
+    """Installed packages whose lines count as the user's."""
+
+
+class _Line(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.filename, self.line).strip() if self.line else ""
+
+
+class _Origin(NamedTuple):
+    device: int
+    line: _Line
+    backward: bool
+
+
+_Routes = Counter[tuple[_Line | None, str]]  # by library line and kind
+
+_WORKSPACE = _Line("cuBLAS workspace", 0, "")
+_NOWHERE = _Line("no Python frame", 0, "")
+_COMPILED = _Line(COMPILED, 0, "")
+
+
+def largest_sites(blocks: Mapping[int, Iterable[Event]], project: Project) -> list[Site]:
+    """Group each device's blocks by the user's line."""
+    routes: defaultdict[_Origin, _Routes] = defaultdict(Counter)
+    counts: Counter[_Origin] = Counter()
+    users = {USER, *project.own_code}
+    for device, events in blocks.items():
+        for event in events:
+            line, library, backward = _attribute(event, users)
+            origin = _Origin(device, line, backward)
+            routes[origin][library, part_of(event)[0]] += event["size"]
+            counts[origin] += 1
+    # A workspace is nobody's fault, so it never leads.
+    ranked = sorted(routes, key=lambda o: (o.line == _WORKSPACE, -routes[o].total(), o))
+    return [_site(each, routes[each], counts[each], project.root) for each in ranked[:MAX_SITES]]
+
+
+def _site(origin: _Origin, sizes: _Routes, count: int, root: Path) -> Site:
+    routes: list[Route] = [
+        {
+            "size": size,
+            "kind": kind,
+            "library": library and _describe(library, root),
+            "code": library.code if library else "",
+        }
+        for (library, kind), size in sizes.most_common(MAX_SITES)
+    ]
+    linecache.checkcache(origin.line.filename)
+    return {
+        "size": sizes.total(),
+        "count": count,
+        "device": origin.device,
+        "file": short_path(origin.line.filename, root),
+        "line": origin.line.line,
+        "function": origin.line.function,
+        "code": origin.line.code,
+        "library": routes[0]["library"],
+        "backward": origin.backward,
+        "routes": routes,
+    }
+
+
+def _describe(library: _Line, root: Path) -> str:
+    if not library.line:
+        return library.filename
+    return f"{short_path(library.filename, root)}:{library.line} in {library.function}"
+
+
+def _attribute(event: Event, users: set[str]) -> tuple[_Line, _Line | None, bool]:
+    if "workspace" in event:
+        return _WORKSPACE, None, False
+    own, library = _split(event.get("frames", []), users)
+    if own is None and "caller" in event:
+        own, calling_library = _split(event["caller"], users)
+        return own or calling_library or _NOWHERE, library, True
+    return (own, library, False) if own else (library or _NOWHERE, None, False)
+
+
+def _split(frames: list[Frame], users: set[str]) -> tuple[_Line | None, _Line | None]:
+    """The user's innermost frame, and the library frame that it led to."""
+    library, is_torch = None, True
+    for frame in frames:
+        owner = owner_of(frame["filename"])
+        if owner in users:
+            return _line(frame), library
+        # A model's line says more than the torch function that it called.
+        if owner and is_torch and (library is None or owner != "torch"):
+            library = _COMPILED if owner == COMPILED else _line(frame)
+            is_torch = owner in ("torch", COMPILED)
+    return None, library
+
+
+def _line(frame: Frame) -> _Line:
+    return _Line(frame["filename"], frame["line"], frame["name"])
