@@ -82,7 +82,7 @@ def _kinds_then_lines(kind_rows: list[str], lines: list[str]) -> list[str]:
 
 
 def _kind_rows(now: Parts, before: Parts, sign: str) -> list[str]:
-    """Largest first. Falls are shown too, since a peak that has moved trades one kind for another."""
+    """Largest first. Falls too, since a peak that has moved trades one kind for another."""
     changes = {kind: Counter(now.get(kind, {})) for kind in KINDS}
     for kind, modules in changes.items():
         modules.subtract(before.get(kind, {}))
@@ -90,9 +90,8 @@ def _kind_rows(now: Parts, before: Parts, sign: str) -> list[str]:
     ranked = sorted(changes.items(), key=lambda each: -each[1].total())
     most = ranked[0][1].total()
     notable = [(kind, modules) for kind, modules in ranked if abs(modules.total()) * 50 >= most]
-    if most <= 0 or all(
-        kind == "other" and {*+modules} <= {NO_MODULE} for kind, modules in notable
-    ):
+    says_nothing = all(kind == "other" and {*+modules} <= {NO_MODULE} for kind, modules in notable)
+    if most <= 0 or says_nothing:
         return []
     rows = []
     for kind, modules in notable:

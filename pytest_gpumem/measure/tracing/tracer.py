@@ -13,7 +13,7 @@ from pytest_gpumem.measure import allocator, devices, history
 from pytest_gpumem.measure.children.threads import start_unseen
 from pytest_gpumem.measure.history import Event, Log
 from pytest_gpumem.measure.tracing import observer
-from pytest_gpumem.measure.tracing.labels import Labeller
+from pytest_gpumem.measure.tracing.labels import BackwardPass, Labeller
 from pytest_gpumem.measure.tracing.ledger import condensed
 from pytest_gpumem.startup import patches
 
@@ -116,15 +116,13 @@ class Tracer:
         for device in log.events.keys() & devices.in_use():
             self._on(device).label(log.events[device], sightings, passes, path_of)
             self._so_far.setdefault(device, []).extend(log.events[device])
-        # A pass may reach past what has been read.
-        self._observer.passes.extendleft(
-            each
-            for each in reversed(passes)
-            if each.end is None
-            or (
-                not log.trace_gap and any(end > self._on(d).position for d, end in each.end.items())
-            )
-        )
+        unfinished = [each for each in passes if self._reaches_past(each, log)]
+        self._observer.passes.extendleft(reversed(unfinished))
+
+    def _reaches_past(self, run: BackwardPass, log: Log) -> bool:
+        if run.end is None:
+            return True
+        return not log.trace_gap and any(end > self._on(d).position for d, end in run.end.items())
 
 
 def _taken(items: deque[_Item]) -> list[_Item]:

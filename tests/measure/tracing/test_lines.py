@@ -120,21 +120,54 @@ def test_the_allocation_that_ran_out_is_named_and_the_viewer_opens_the_snapshot(
     assert "add_local_files" in trace_plot(snapshot)
 
 
-def test_an_overflow_is_said_and_keeps_sites_out_of_the_baseline(suite, monkeypatch):
+LONG_RUN = """
+    import time
+
+    @pytest.mark.gpumem
+    def test_it():
+        layer = torch.nn.Linear(512, 512, bias=False, device="cuda")
+        for step in range(6):
+            for _ in range(200):
+                alloc(1)
+            layer(torch.ones(1, 512, device="cuda")).sum().backward()
+            if step == 2:
+                alloc(64)
+            KEPT.append(alloc(2))
+            time.sleep(PAUSE)
+"""
+
+
+def test_a_run_that_outlasts_the_history_keeps_its_trace(suite, monkeypatch):
+    suite.write(LONG_RUN.replace("PAUSE", "0"))
+    whole = suite.run(TRACE).tests["test_it"]
+    monkeypatch.setattr("pytest_gpumem.measure.history.MAX_EVENTS", 300)
+    suite.write(LONG_RUN.replace("PAUSE", "0.25"))  # so that it is read in pieces
+    pieced = suite.run(TRACE).tests["test_it"]
+    assert (pieced["own_peak"], pieced["trace"]["complete"]) == (None, True)
+    for figure in ("peak", "residual"):
+        assert sites(pieced["trace"], figure) == sites(whole["trace"], figure)
+    assert pieced["kinds"] == whole["kinds"]
+    assert (whole["kinds"]["parameters"], whole["kinds"]["gradients"]) == (MiB, MiB)
+
+
+def test_a_trace_that_was_outrun_says_so_and_stays_out_of_the_baseline(suite, monkeypatch):
     monkeypatch.setattr("pytest_gpumem.measure.history.MAX_EVENTS", 30)
+    monkeypatch.setattr("pytest_gpumem.measure.tracing.tracer._SECONDS_BETWEEN_LOOKS", 1000)
     suite.write("""
         @pytest.mark.gpumem
-        @pytest.mark.parametrize("calls", [5, 20])
+        @pytest.mark.parametrize("calls", [5, 1000])
         def test_it(calls):
             for _ in range(calls):
                 alloc(1)
     """)
-    short, long = (
-        suite.run(TRACE, "--gpumem-update-baselines").tests[f"test_it[{n}]"] for n in (5, 20)
-    )
+    tests = suite.run(TRACE, "--gpumem-update-baselines").tests
+    short, long = tests["test_it[5]"], tests["test_it[1000]"]
     assert (short["trace"]["complete"], short["notes"]) == (True, [])
-    why = "the allocator's history overflowed its 30 events"
-    assert long["notes"] == [f"trace incomplete: {why}", f"own_peak not measured: {why}"]
+    assert long["notes"] == [
+        "trace incomplete: the program allocated faster than its history could be read",
+        "own_peak not measured: the allocator's history overflowed its 30 events",
+    ]
+    assert long["kinds"] is None
     [file] = suite.baselines().values()
     assert file.count(b'"sites"') == 1
 

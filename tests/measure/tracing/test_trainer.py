@@ -2,7 +2,7 @@
 
 import re
 
-from support import UPDATE
+from support import UPDATE, fresh_gpu
 
 SUITE = """
     import os
@@ -44,7 +44,6 @@ SUITE = """
             save_strategy="no",
             disable_tqdm=True,
         )
-        arguments._n_gpu = 1
         trainer = Trainer(model, arguments, train_dataset=samples * 2, optimizers=(optimizer, None))
         trainer.train()
         trainer.evaluate(samples * 16)
@@ -68,11 +67,11 @@ EXPECTED = {
 }
 
 
-def test_each_failure_leads_with_the_kind_and_the_place_that_grew(suite, monkeypatch):
+def test_each_failure_leads_with_the_kind_and_the_place_that_grew(suite):
+    options = ["--gpumem-trace", *fresh_gpu(), *["--gpumem-value-limit=0"] * bool(fresh_gpu())]
     suite.write(SUITE.replace("FAULTS", repr([*EXPECTED, "none"])))
-    suite.run("--gpumem-trace", UPDATE).assert_outcomes(passed=9)
-    monkeypatch.setenv("PLANT", "1")
-    run = suite.run("--gpumem-trace")
+    suite.run_fresh(*options, UPDATE).assert_outcomes(passed=9)
+    run = suite.run_fresh(*options, env={"PLANT": "1"})
     for t in run.tests.values(): print("@@", t["nodeid"], *[f["message"] for f in t["failures"]], t["hints"], sep="\n")
     run.assert_outcomes(failed=8, passed=1)
     for fault, (first_row, named) in EXPECTED.items():
