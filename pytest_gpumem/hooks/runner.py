@@ -213,7 +213,8 @@ class Runner:
 
     def _judge(self, run: _Run) -> Judgement:
         attempt = run.recording.attempt
-        for note in events.since(run.checkpoint).notes:
+        simulated = events.since(run.checkpoint)
+        for note in simulated.notes_with_places() if self._settings.trace else simulated.notes:
             run.recording.note(note)
         baseline = self._judging.baseline_of(attempt)
         if state := self._instruments.state:

@@ -23,12 +23,12 @@ _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")  # noqa: PTH118, 
 _ARGUMENTS_BEFORE_ENV = 10  # of subprocess.Popen
 
 
-note_sources: list[Callable[[], Iterable[str]]] = []
+note_sources: list[Callable[[bool], Iterable[str]]] = []
 """Each gives what is new to say of this process's figures, for the test that started it."""
 
 
-def take_notes() -> list[str]:
-    return [note for source in note_sources for note in source()]
+def take_notes(with_places: bool) -> list[str]:
+    return [note for source in note_sources for note in source(with_places)]
 
 
 def when_imported(

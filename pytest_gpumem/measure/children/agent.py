@@ -168,13 +168,14 @@ class _Agent:
             self._most[device] = max(self._most.get(device, 0), peak)
         self._charge_stray_contexts(cut, at_rest)
         self._glanced = dict.fromkeys(levels, 0)
+        is_traced = self._needs().trace
         self._broadcast(
             {
                 "steps": _by_card({d: step for d, step in cut.steps.items() if d in levels}),
                 "moves": {_uuids()[device]: moves for device, moves in cut.moves.items()},
-                "notes": [*cut.notes, *cut.workspace_notes, *startup.take_notes()],
+                "notes": [*cut.notes, *cut.workspace_notes, *startup.take_notes(is_traced)],
                 "unknown": cut.unknown,
-                "logs": [traces.pack(cut.log, _uuids())] if cut.log and self._needs().trace else [],
+                "logs": [traces.pack(cut.log, _uuids())] if cut.log and is_traced else [],
                 "last": last,
             }
         )

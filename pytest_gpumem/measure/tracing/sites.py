@@ -110,10 +110,11 @@ def _split(frames: list[Frame], users: set[str]) -> tuple[_Line | None, _Line | 
         owner = owner_of(frame["filename"])
         if owner in users:
             return _line(frame), library
-        # A model's line says more than the torch function that it called.
+        # A model's line says more than the torch function that it called. An optimizer's own
+        # line says more than the trainer that stepped it.
         if owner and is_torch and (library is None or owner != "torch"):
             library = _COMPILED if owner == COMPILED else _line(frame)
-            is_torch = owner in ("torch", COMPILED)
+            is_torch = owner in ("torch", COMPILED) and "torch/optim/" not in frame["filename"]
     return None, library
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
-from . import warning
+from . import places, warning
 
 VALUES_SKIPPED = "values skipped"
 READ_SKIPPED_VALUE = "read a skipped value"
@@ -22,6 +22,7 @@ Checkpoint = NewType("Checkpoint", int)
 _clock = itertools.count()
 # Each note with the time it last applied: the log stays bounded however long the run is.
 _last_seen: dict[str, int] = {}
+_first_places: dict[str, tuple[int, str]] = {}  # where it first applied after some checkpoint
 _uncomputed_work: dict[str, str] = {}  # by its note
 
 
@@ -35,8 +36,14 @@ class Activity:
     """The program pulled such a result to the host, and saw a stand-in for it."""
     notes: tuple[str, ...] = ()
     """Short sentences for the result, sorted."""
+    places: dict[str, str] = field(default_factory=dict)
+    """For each note whose cause is known, a line of the program that caused it."""
     not_computable: list[str] = field(default_factory=list)
     """The work that was left out for want of a CPU version, which no value limit changes."""
+
+    def notes_with_places(self) -> list[str]:
+        places = self.places
+        return [f"{note}, at {places[note]}" if note in places else note for note in self.notes]
 
 
 class _Counter(Protocol):
@@ -65,24 +72,29 @@ def since(start: Checkpoint) -> Activity:
         values_skipped=VALUES_SKIPPED in seen,
         read_skipped_value=READ_SKIPPED_VALUE in seen,
         notes=tuple(sorted(seen)),
+        places={note: at for note, (time, at) in _first_places.copy().items() if time > start},
         not_computable=sorted(_uncomputed_work[note] for note in seen & _uncomputed_work.keys()),
     )
 
 
-def follow() -> Callable[[], tuple[str, ...]]:
-    """A function that gives the notes since it was last called."""
+def follow() -> Callable[[bool], Sequence[str]]:
+    """A function that gives the notes since it was last called, with their places if asked."""
     last = checkpoint()
 
-    def new_notes() -> tuple[str, ...]:
+    def new_notes(with_places: bool) -> Sequence[str]:
         nonlocal last
         start, last = last, checkpoint()
-        return since(start).notes
+        activity = since(start)
+        return activity.notes_with_places() if with_places else activity.notes
 
     return new_notes
 
 
 def record(note: str) -> None:
-    _last_seen[note] = next(_clock)
+    _last_seen[note] = time = next(_clock)
+    # Such a kernel is noticed only afterwards.
+    if note != STRAY_KERNEL and _first_places.get(note, (-2,))[0] < _last_checkpoint:
+        _first_places[note] = time, places.users_line()
     if note == READ_SKIPPED_VALUE:
         warning.warn_of_read()
 
@@ -112,7 +124,7 @@ def record_unmodelled(operator: str, cause: str) -> None:
 
 
 def record_stray_kernel() -> None:
-    record(VALUES_SKIPPED)
+    _last_seen[VALUES_SKIPPED] = next(_clock)
     record_not_computed(_STRAY_WORK)
 
 

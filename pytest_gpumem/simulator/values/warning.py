@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable
-from types import FrameType
+
+from . import places
 
 _MESSAGE = (
     "\npytest-gpumem: {place} read a value that the simulated GPU did not compute. If the program "
@@ -41,18 +41,8 @@ def warn_of_read() -> None:
     """There is one warning for each test at most, and one for each line of the program."""
     global _last_test
     test = os.environ.get("PYTEST_CURRENT_TEST", "")
-    if test != _last_test and (place := _place_in_program()) not in _places:
+    if test != _last_test and (place := places.caller_of_torch()) not in _places:
         _places.add(place)
         _last_test = test
         with contextlib.suppress(OSError):
             os.write(_descriptor, os.fsencode(_MESSAGE.format(place=place)))
-
-
-def _place_in_program() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("pytest_gpumem", "torch"):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "torch"

@@ -2,8 +2,10 @@
 
 import pickle
 import shlex
+from fnmatch import fnmatch
 
-from support import MiB
+import pytest
+from support import MiB, fresh_gpu
 
 TRACE = "--gpumem-trace"
 
@@ -203,3 +205,113 @@ def test_the_printed_command_works_from_a_subfolder_and_keeps_the_options(suite,
     rerun = suite.run(*shlex.split(line.partition(": pytest ")[2]))
     rerun.assert_outcomes(failed=1)
     assert "Held at the peak" in rerun.text
+
+
+def test_an_installed_packages_lines_are_named_once_it_is_own_code(suite, monkeypatch):
+    installed = suite.path / "site-packages"
+    installed.mkdir()
+    (installed / "engine.py").write_text(
+        "import torch\ndef serve():\n    return torch.empty(1 << 20, device='cuda')\n"
+    )
+    monkeypatch.syspath_prepend(installed)
+    suite.write("""
+        import engine
+
+        @pytest.mark.gpumem
+        def test_it():
+            engine.serve()
+    """)
+    [site] = suite.run(TRACE).tests["test_it"]["trace"]["peak"]
+    assert (site["code"], site["library"]) == ("engine.serve()", "engine.py:3 in serve")
+    [site] = suite.run(TRACE, "-o", "gpumem_own_code=engine").tests["test_it"]["trace"]["peak"]
+    assert (site["file"], site["line"], site["library"]) == ("engine.py", 3, None)
+    misspelt = suite.run(TRACE, "-o", "gpumem_own_code=enigne")
+    misspelt.stdout.fnmatch_lines(["*gpumem_own_code*'enigne'*cannot be imported*"])
+
+
+def test_a_forked_server_is_not_laid_at_the_line_that_started_it(suite):
+    suite.write("""
+        from concurrent.futures import ProcessPoolExecutor
+
+        def handle():
+            alloc(2)
+
+        @pytest.fixture(scope="module")
+        def server():
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(torch.cuda.synchronize).result()
+                yield pool
+
+        @pytest.mark.gpumem
+        def test_library_only(server):
+            server.submit(eval, "__import__('torch').nn.Linear(64, 64, device='cuda') and 0").result()
+
+        @pytest.mark.gpumem
+        def test_users_handler(server):
+            server.submit(handle).result()
+    """)
+    tests = suite.run_fresh(TRACE, *fresh_gpu()).tests
+    files = {site["file"] for site in tests["test_library_only"]["trace"]["peak"]}
+    assert files == {"torch/nn/modules/linear.py"}
+    assert tests["test_users_handler"]["trace"]["peak"][0]["function"] == "alloc"
+
+
+def test_growth_in_reserved_or_collected_memory_names_its_line(suite):
+    source = """
+        @pytest.mark.gpumem(also_gate=["reserved", "collected"])
+        def test_it():
+            held = torch.empty(16 * MiB, device="cuda")
+            steady = [torch.empty(8 * MiB, device="cuda")]
+            steady.append(steady)
+            grown = [torch.empty(SIZE * MiB, device="cuda")]
+            grown.append(grown)
+    """
+    suite.write(source.replace("SIZE", "3"))
+    suite.run(TRACE, "--gpumem-update-baselines")
+    suite.write(source.replace("SIZE", "6"))
+    failures = suite.run(TRACE).tests["test_it"]["failures"]
+    by_figure = {f["message"].split()[0]: f["message"].splitlines()[1:4] for f in failures}
+    for figure in ("reserved", "collected"):
+        heading, place, code = by_figure[figure]
+        assert (heading, place.split()[0]) == ("Grew since the baseline:", "+12.00")
+        assert code.strip().startswith("grown = ")
+
+
+@pytest.mark.simulated
+def test_a_simulators_mark_names_the_line_that_caused_it(suite):
+    suite.write("""
+        @pytest.mark.gpumem
+        def test_it():
+            huge = torch.ones(2**29, device="cuda")
+            total = huge.sum()
+            total.item()
+    """)
+    assert suite.run().tests["test_it"]["notes"] == ["read a skipped value", "values skipped"]
+    read, skipped = suite.run(TRACE).tests["test_it"]["notes"]
+    assert fnmatch(read, "read a skipped value, at *test_it.py:17")
+    assert fnmatch(skipped, "values skipped, at *test_it.py:1[56]")
+
+
+def test_inference_mode_is_suggested_only_where_no_backward_pass_was_to_come(suite):
+    suite.write("""
+        def forward(training):
+            layer = torch.nn.Linear(256, 256, device="cuda").train(training)
+            return layer(torch.ones(1024, 256, device="cuda")).relu()
+
+        @pytest.mark.gpumem
+        @pytest.mark.parametrize("training", [True, False])
+        def test_runs_out(training):
+            kept = forward(training)
+            alloc(1 << 20)
+
+        @pytest.mark.parametrize("training", [True, False])
+        def test_phase(gpumem, training):
+            with gpumem.phase("forward", max_peak=1):
+                kept = forward(training)
+            if training:
+                kept.sum().backward()
+    """)
+    run = suite.run(TRACE)
+    run.assert_outcomes(failed=4)
+    advised = {name for name, test in run.tests.items() if "inference_mode" in str(test["hints"])}
+    assert advised == {"test_runs_out[False]", "test_phase[False]"}

@@ -12,10 +12,10 @@ SUITE = """
 
     def fine_tune(folder, planted):
         config = LlamaConfig(
-            vocab_size=1024,
-            hidden_size=512,
-            intermediate_size=1024,
-            num_hidden_layers=8,
+            vocab_size=2048,
+            hidden_size=1024,
+            intermediate_size=2048,
+            num_hidden_layers=4,
             num_attention_heads=8,
             use_cache=planted == "cache left on",
         )
@@ -25,18 +25,18 @@ SUITE = """
                 dtype=torch.float32 if planted == "fp32 weights" else torch.bfloat16,
                 attn_implementation="eager" if planted == "eager attention" else "sdpa",
             )
-        model = get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+        model = get_peft_model(model, LoraConfig(r=128, target_modules=["q_proj", "v_proj"]))
         if planted == "unfrozen layer":
             model.base_model.model.model.layers[-1].mlp.requires_grad_()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, amsgrad=planted == "more optimizer state")
-        tokens = torch.ones(1024 if planted == "longer sequence" else 512, dtype=torch.long)
+        tokens = torch.ones(2048 if planted == "longer sequence" else 1024, dtype=torch.long)
         samples = [{"input_ids": tokens, "labels": tokens}]
         arguments = TrainingArguments(
             folder,
             max_steps=2,
             per_device_train_batch_size=1,
-            per_device_eval_batch_size=4,
+            per_device_eval_batch_size=2,
             gradient_checkpointing=planted != "checkpointing off",
             prediction_loss_only=planted != "logits kept",
             use_cache=config.use_cache,
@@ -46,7 +46,7 @@ SUITE = """
         )
         trainer = Trainer(model, arguments, train_dataset=samples * 2, optimizers=(optimizer, None))
         trainer.train()
-        trainer.evaluate(samples * 16)
+        trainer.evaluate(samples * 14)
 
     @pytest.mark.gpumem
     @pytest.mark.parametrize("fault", FAULTS)
@@ -72,7 +72,6 @@ def test_each_failure_leads_with_the_kind_and_the_place_that_grew(suite):
     suite.write(SUITE.replace("FAULTS", repr([*EXPECTED, "none"])))
     suite.run_fresh(*options, UPDATE).assert_outcomes(passed=9)
     run = suite.run_fresh(*options, env={"PLANT": "1"})
-    for t in run.tests.values(): print("@@", t["nodeid"], *[f["message"] for f in t["failures"]], t["hints"], sep="\n")
     run.assert_outcomes(failed=8, passed=1)
     for fault, (first_row, named) in EXPECTED.items():
         test = run.tests[f"test_it[{fault}]"]
