@@ -26,6 +26,7 @@ from pytest_gpumem.report import (
     render_report,
     save_report,
     terminal,
+    upkeep,
 )
 from pytest_gpumem.report.comparison import compare
 from pytest_gpumem.report.files import read_results
@@ -122,6 +123,11 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="DIR",
         help="default: the folder that pytest reads when it is started here",
+    )
+
+    resolve = add("resolve", _resolve, "merge conflicted baseline files, entry by entry")
+    resolve.add_argument(
+        "files", nargs="*", type=Path, metavar="FILE", help="default: every one that conflicts"
     )
 
     simulate = add(
@@ -267,31 +273,54 @@ def _write(
 
 
 def _accept(options: argparse.Namespace) -> int:
-    tests = read_results(*options.results)["tests"]
+    results = read_results(*options.results)
+    tests = results["tests"]
     if not any(test["recordable"] for test in tests):
         raise _Refused(
             "these results hold nothing to accept: no test was measured and passed every check "
             "but the baseline's"
         )
     folder = options.baselines.expanduser() if options.baselines else _projects_baselines(tests)
-    changes = baselines.accept(tests, folder)
-    print(*map(os.path.relpath, changes.files), changes, sep="\n")
+    changes = baselines.accept(tests, folder, baselines.Checkout.of_run(results["environment"]))
+    renames = map(one_line, upkeep.noted_renames(tests))
+    print(*map(os.path.relpath, changes.files), *renames, changes, sep="\n")
     return 0
 
 
-def _projects_baselines(tests: list[Result]) -> Path:
+def _resolve(options: argparse.Namespace) -> int:
+    from pytest_gpumem.baselines import conflicts
+
+    if options.files:
+        found = conflicts.among([file.expanduser() for file in options.files])
+    else:
+        found = conflicts.anywhere(lambda: _project("name the files")[1])
+    resolutions = conflicts.resolve(found)
+    for line in upkeep.resolution_lines(resolutions):
+        print(one_line(line))
+    errors = [resolution.error for resolution in resolutions if resolution.error]
+    for error in errors:
+        print(f"pytest-gpumem: error: {one_line(error)}", file=sys.stderr)
+    return ERROR if errors else BREACH if any(each.conflicts for each in resolutions) else 0
+
+
+def _project(otherwise: str) -> tuple[Path, Path]:
+    """The root directory and the baselines folder of a pytest that is started here."""
     import pytest
 
     from pytest_gpumem.config.project import baselines_folder, find_project
 
     try:
         project = find_project(Path.cwd())
-        folder = baselines_folder(project)
+        return project.root, baselines_folder(project)
     except (pytest.UsageError, pytest.fail.Exception, OSError, UnicodeError) as error:
-        raise _Refused(f"cannot read pytest's settings: {error}; or give --baselines") from None
-    if not any((project.root / module_of(test["nodeid"])).exists() for test in tests):
+        raise _Refused(f"cannot read pytest's settings: {error}; or {otherwise}") from None
+
+
+def _projects_baselines(tests: list[Result]) -> Path:
+    root, folder = _project("give --baselines")
+    if not any((root / module_of(test["nodeid"])).exists() for test in tests):
         print(
-            f"pytest-gpumem: warning: none of these tests is under {project.root}, so pytest may "
+            f"pytest-gpumem: warning: none of these tests is under {root}, so pytest may "
             f"never read {folder}; run this in pytest's root directory, or give --baselines",
             file=sys.stderr,
         )
@@ -308,9 +337,18 @@ def _simulate(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
+    from pytest_gpumem import simulator
     from pytest_gpumem.hardware.probes import PROBES
+    from pytest_gpumem.measure import nvml
 
-    return _examine(PROBES, options.json)
+    status = _examine(PROBES, options.json)
+    if status and not (simulator.active() or nvml.visible_cards(None)):
+        print(
+            "This machine shows no NVIDIA GPU, and the simulator needs none:\n"
+            "    pytest --gpumem-simulate=a100-40gb\n"
+            "    pytest-gpumem simulate a100-40gb -- pytest-gpumem doctor"
+        )
+    return status
 
 
 def _trial(options: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_gpumem.config import marker, options
 from pytest_gpumem.config.options import settings_key
-from pytest_gpumem.hooks import imports, specs
+from pytest_gpumem.hooks import collection, imports, specs
 
 if TYPE_CHECKING:
     from pytest_gpumem.api.fixture import GpuMem
@@ -49,10 +49,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, object, object]:
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     # Nobody knows yet whether the run has a measured test, and later it would be too late.
     with imports.noting(collector):
-        return (yield)
+        report = yield
+    collection.note(collector, report)
+    return report
 
 
 @pytest.hookimpl(wrapper=True)

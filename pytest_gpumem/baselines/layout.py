@@ -43,6 +43,13 @@ class BaselineFile(NamedTuple):
         return "/".join(map(_shorten, (owner, _safe(self.quant), _safe(self.gpu)))) + ".json"
 
 
+class Key(NamedTuple):
+    """Everything that picks an entry within its file."""
+
+    nodeid: str
+    cards: str
+
+
 def module_of(nodeid: str) -> str:
     return nodeid.partition("::")[0]
 

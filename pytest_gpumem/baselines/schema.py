@@ -11,6 +11,9 @@ from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.results import Count, Kind, StateData
 
+RECORD_AGAIN = "record_again"
+"""Marks an entry that a merge could only guess at. Recording it removes the mark."""
+
 _COUNT_KEY = re.compile(r"(1 gpu|([2-9]|[1-9][0-9]{1,3}) gpus)( of [1-9][0-9]*)?")
 _IN_EVERY_RECORD = ("peak", "residual")
 
@@ -37,6 +40,7 @@ _Entry = _object(
     environment=dict[str, Any],
     children=Count,
     kind=Kind,
+    record_again=bool,
 )
 _Document = _object(tests=dict[str, dict[str, _Entry]])  # type: ignore[valid-type]
 

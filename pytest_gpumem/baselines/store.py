@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
 
+from pytest_gpumem.baselines.checkout import NOWHERE, Checkout
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.baselines.schema import validated
@@ -26,15 +27,29 @@ class BaselineError(Exception):
     """Baselines cannot be read or changed. The message names the file and the cause."""
 
 
+def checked(content: object, name: str) -> Document:
+    """`content`, if it can be that of a baseline file."""
+    try:
+        return validated(jsonfile.check_format(content, name, FORMAT))
+    except jsonfile.DamagedFile as error:
+        raise BaselineError(str(error)) from None
+    except Mismatch as error:
+        raise BaselineError(f"{name}: {error}") from None
+
+
 class Store:
     """A baselines folder. Each file is read once."""
 
-    def __init__(self, folder: Path, copies: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self, folder: Path, copies: Mapping[str, bytes] | None = None, checkout: Checkout = NOWHERE
+    ) -> None:
         """`copies` stands in for the folder's files on a machine that cannot see them."""
         self.folder = folder
+        self.checkout = checkout
         self._copies = copies
         self._documents: dict[BaselineFile, Document | str] = {}
         self._shared: dict[str, SharedState] = {}
+        self._cards: list[str] | None = None
 
     def copies(self) -> dict[str, bytes]:
         return {path: (self.folder / path).read_bytes() for path in self.paths()}
@@ -58,7 +73,28 @@ class Store:
     def entries(self, file: BaselineFile, nodeid: str) -> dict[str, Entry]:
         """The test's entries, by how many cards it used."""
         found: dict[str, Entry] = self.document(file)["tests"].get(nodeid, {})
+        portable = self.checkout.portable_file(file), self.checkout.portable(nodeid)
+        if portable == (file, nodeid):
+            return found
+        # Older entries have the checkout's path in their names.
+        return {**found, **self.document(portable[0])["tests"].get(portable[1], {})}
+
+    def cards_with(self, file: BaselineFile, nodeid: str) -> list[str]:
+        """The cards for which the test that `file` is for has a baseline."""
+        if self._cards is None:
+            self._cards = sorted({Path(path).stem for path in self.paths()})
+        found = []
+        for gpu in self._cards:
+            with contextlib.suppress(BaselineError):
+                found += [gpu] * bool(self.entries(file._replace(gpu=gpu), nodeid))
         return found
+
+    def tests_of(self, gpu: str) -> Iterator[tuple[str, str, dict[str, Entry]]]:
+        """The path, node id and entries of each test in the files of `gpu` that can be read."""
+        for path in self.paths(gpu):
+            with contextlib.suppress(BaselineError):  # the tests that need it will say why
+                for nodeid, by_count in (self.read(path) or {}).get("tests", {}).items():
+                    yield path, nodeid, by_count
 
     def document(self, file: BaselineFile) -> Document:
         """The file's content, or that of an empty one if there is no such file."""
@@ -81,11 +117,13 @@ class Store:
                 content = jsonfile.read(self.folder / path)
             else:
                 return None
-            document = validated(jsonfile.check_format(content, name, FORMAT))
+        except jsonfile.ConflictedFile as error:
+            raise BaselineError(f"{error} with `pytest-gpumem resolve`") from None
         except jsonfile.DamagedFile as error:
             raise BaselineError(str(error)) from None
-        except (OSError, Mismatch) as error:
+        except OSError as error:
             raise BaselineError(f"{name}: {error}") from None
+        document = checked(content, name)
         log.debug("read the baselines of %d tests from %s", len(document["tests"]), name)
         return document
 
@@ -97,7 +135,7 @@ class Store:
                 text = json.dumps(document | {"format": FORMAT}, indent=2, sort_keys=True) + "\n"
                 jsonfile.write_atomically(target, text)
                 return
-            target.unlink()
+            target.unlink(missing_ok=True)
         except OSError as error:
             raise BaselineError(f"{target}: cannot be written: {error.strerror}") from None
         with contextlib.suppress(OSError):  # not empty
@@ -119,10 +157,8 @@ class Store:
             yield
 
     def _readable_entries(self, gpu: str) -> Iterator[tuple[str, Entry]]:
-        for path in self.paths(gpu):
-            with contextlib.suppress(BaselineError):  # the tests that need it will say why
-                for nodeid, by_count in (self.read(path) or {}).get("tests", {}).items():
-                    yield from ((nodeid, entry) for entry in by_count.values())
+        for _, nodeid, by_count in self.tests_of(gpu):
+            yield from ((nodeid, entry) for entry in by_count.values())
 
     def _load(self, file: BaselineFile) -> Document:
         heading = {key: value for key, value in file._asdict().items() if value is not None}

@@ -6,10 +6,9 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from pytest_gpumem.baselines.checkout import NOWHERE, Checkout
 from pytest_gpumem.baselines.entries import (
     Entry,
     count_key,
@@ -20,9 +19,12 @@ from pytest_gpumem.baselines.entries import (
     row_id,
     subject_of,
 )
-from pytest_gpumem.baselines.layout import BaselineFile, module_of
+from pytest_gpumem.baselines.layout import BaselineFile, Key
+from pytest_gpumem.baselines.schema import RECORD_AGAIN
 from pytest_gpumem.baselines.shared_state import left_by
 from pytest_gpumem.baselines.store import BaselineError, Store
+from pytest_gpumem.baselines.suite import Census
+from pytest_gpumem.data.environment import STANDARD
 from pytest_gpumem.data.results import Result
 
 
@@ -54,93 +56,102 @@ def some_of(nodeids: list[str], shown: int = 3) -> str:
     return ", ".join(nodeids[:shown]) + more
 
 
-@dataclass
-class Suite:
-    """What collection found, before any test was deselected."""
-
-    nodeids: set[str] = field(default_factory=set)
-    collected: set[str] = field(default_factory=set)
-    """Modules and other collectors that ran to their end."""
-    skipped: set[str] = field(default_factory=set)
-
-    def has_lost(self, nodeid: str, entry: Entry, root: Path) -> bool:
-        if "kind" in entry:
-            nodeid = subject_of(nodeid)
-        if entry.get("kind") == "import":
-            return not (root / nodeid).exists()
-        if nodeid in self.nodeids:
-            return False
-        if any(nodeid.startswith((f"{skipped}::", f"{skipped}/")) for skipped in self.skipped):
-            return False
-        # A file that exists and was not collected is ignored on this machine, not gone.
-        module = module_of(nodeid)
-        return module in self.collected or not (root / module).exists()
-
-
-class _Key(NamedTuple):
-    nodeid: str
-    cards: str
-
-
-def update(results: Iterable[Result], folder: Path) -> Changes:
+def update(results: Iterable[Result], folder: Path, checkout: Checkout = NOWHERE) -> Changes:
     """Record what can be recorded. A damaged file or a conflict holds back only its own part."""
-    store, changes = Store(folder), Changes()
-    for file, entries in _gather(results, changes).items():
+    results, changes = list(results), Changes()
+    _make_portable(results, folder, checkout, changes)
+    store = Store(folder)
+    for file, entries in _gather(results, checkout, changes).items():
         try:
             with store.locked():
                 _update_file(store, file, entries, changes)
         except BaselineError as error:
             changes.errors.append(str(error))
+    changes.files, changes.errors = (
+        list(dict.fromkeys(changes.files)),
+        list(dict.fromkeys(changes.errors)),
+    )
     return changes
 
 
 def drop_stale_rows(
-    results: list[Result], ran: set[str], gpus: Iterable[str], folder: Path, changes: Changes
+    results: list[Result], ran: set[str], gpus: Iterable[str], store: Store, changes: Changes
 ) -> None:
     """Drop what the files and tests that `ran` once left behind, and no longer do."""
-    current = {key.nodeid for entries in _gather(results, Changes()).values() for key in entries}
+    gathered = _gather(results, store.checkout, Changes())
+    current = {key.nodeid for entries in gathered.values() for key in entries}
+    ran = ran | set(map(store.checkout.portable, ran))
 
-    def is_stale(nodeid: str, entry: Entry) -> bool:
+    def is_stale(path: str, nodeid: str, entry: Entry) -> bool:
         return "kind" in entry and nodeid not in current and subject_of(nodeid) in ran
 
-    store = Store(folder)
     for path in (path for gpu in gpus for path in store.paths(gpu)):
         with contextlib.suppress(BaselineError), store.locked():  # damage is told elsewhere
             _prune_file(store, path, is_stale, changes)
 
 
-def accept(results: list[Result], folder: Path) -> Changes:
+def accept(results: list[Result], folder: Path, checkout: Checkout = NOWHERE) -> Changes:
     """Record saved results, perhaps of several jobs. A conflict or damage changes nothing."""
     store, trial = Store(folder), Changes()
-    for file in _gather(results, trial):
+    for file in dict.fromkeys(
+        [*_gather(results, checkout, trial), *_gather(results, NOWHERE, Changes())]
+    ):
         try:
             store.document(file)
         except BaselineError as error:
             trial.errors.append(str(error))
-    changes = trial if trial.errors else update(results, folder)
+    changes = trial if trial.errors else update(results, folder, checkout)
     if changes.errors:
         raise BaselineError("\n".join(changes.errors))
     return changes
 
 
-def prune(suite: Suite, gpus: Iterable[str], folder: Path, root: Path, changes: Changes) -> None:
-    """Drop the entries of tests that are gone from the files of these `gpus`."""
-    store = Store(folder)
+def prune(census: Census, gpus: Iterable[str], store: Store, changes: Changes) -> None:
+    """Drop the entries that no test reads from the files of these `gpus`."""
     for path in (path for gpu in gpus for path in store.paths(gpu)):
         try:
             with store.locked():
-                _prune_file(store, path, partial(suite.has_lost, root=root), changes)
+                _prune_file(store, path, census.is_unused, changes)
         except BaselineError as error:
             if str(error) not in changes.errors:
                 changes.errors.append(str(error))
 
 
+def _make_portable(
+    results: list[Result], folder: Path, checkout: Checkout, changes: Changes
+) -> None:
+    """Move the older entries of these tests, whose names have the checkout's path in them."""
+    moves: defaultdict[BaselineFile, set[str]] = defaultdict(set)
+    for result in results:
+        nodeid = result["nodeid"]
+        file = BaselineFile.of(nodeid, result["model"], result["quant"], result["gpu"] or "")
+        is_portable = (checkout.portable_file(file), checkout.portable(nodeid)) == (file, nodeid)
+        if result["recordable"] and result["gpu"] and not is_portable:
+            moves[file].add(nodeid)
+    for source, nodeids in moves.items():
+        store, target = Store(folder), checkout.portable_file(source)
+        try:
+            with store.locked():
+                old, new = (store.document(file)["tests"] for file in (source, target))
+                moved = {
+                    checkout.portable(nodeid): old.pop(nodeid) for nodeid in nodeids & old.keys()
+                }
+                new |= {nodeid: entries | new.get(nodeid, {}) for nodeid, entries in moved.items()}
+                for file in dict.fromkeys((target, source) if moved else ()):
+                    store.write(file.path, store.document(file))
+                    changes.files.append(folder / file.path)
+        except BaselineError as error:
+            changes.errors.append(str(error))
+
+
 def _prune_file(
-    store: Store, path: str, is_lost: Callable[[str, Entry], bool], changes: Changes
+    store: Store, path: str, is_lost: Callable[[str, str, Entry], bool], changes: Changes
 ) -> None:
     document = store.read(path)
     tests = document["tests"] if document else {}
-    lost = [nodeid for nodeid in tests if is_lost(nodeid, next(iter(tests[nodeid].values()), {}))]
+    lost = [
+        nodeid for nodeid in tests if is_lost(path, nodeid, next(iter(tests[nodeid].values()), {}))
+    ]
     if document and lost:
         for nodeid in lost:
             del document["tests"][nodeid]
@@ -149,15 +160,18 @@ def _prune_file(
         changes.files = sorted({*changes.files, store.folder / path})
 
 
-def _gather(results: Iterable[Result], changes: Changes) -> dict[BaselineFile, dict[_Key, Entry]]:
-    files: defaultdict[BaselineFile, dict[_Key, Entry]] = defaultdict(dict)
-    conflicts: dict[tuple[BaselineFile, _Key], str] = {}
+def _gather(
+    results: Iterable[Result], checkout: Checkout, changes: Changes
+) -> dict[BaselineFile, dict[Key, Entry]]:
+    files: defaultdict[BaselineFile, dict[Key, Entry]] = defaultdict(dict)
+    conflicts: dict[tuple[BaselineFile, Key], str] = {}
     for result in results:
         if not (result["recordable"] and result["gpu"]):
             changes.left_out.append(result["nodeid"])
-        for key, entry in _entries_of(result):
+        portable = checkout.portable_result(result)
+        for key, entry in entries_of(portable):
             file = BaselineFile.of(
-                key.nodeid, result["model"], result["quant"], result["gpu"] or ""
+                key.nodeid, portable["model"], portable["quant"], result["gpu"] or ""
             )
             if difference := _difference(files[file].setdefault(key, entry), entry):
                 conflicts[file, key] = difference
@@ -169,18 +183,19 @@ def _gather(results: Iterable[Result], changes: Changes) -> dict[BaselineFile, d
     return files
 
 
-def _entries_of(result: Result) -> Iterator[tuple[_Key, Entry]]:
+def entries_of(result: Result) -> Iterator[tuple[Key, Entry]]:
+    """What recording `result` would write."""
     nodeid, is_test = result["nodeid"], result["kind"] == "test"
     if not result["gpu"]:
         return
     entry = entry_of(result) if is_test and result["recordable"] else None
     if entry:
-        yield _Key(nodeid, count_key(result["gpus_used"], result["world_size"])), entry
+        yield Key(nodeid, count_key(result["gpus_used"], result["world_size"])), entry
     opted_out = result["recordable"] and not (entry and "peak" in entry)
     if (opted_out or result["outcome"] in ("skipped", "xfailed")) and (
         left := left_behind_by(result)
     ):
-        yield _Key(row_id(nodeid, "test") if is_test else nodeid, count_key(1)), left
+        yield Key(row_id(nodeid, "test") if is_test else nodeid, count_key(1)), left
 
 
 def _difference(one: Entry, other: Entry) -> str | None:
@@ -200,7 +215,7 @@ def _difference(one: Entry, other: Entry) -> str | None:
 
 
 def _update_file(
-    store: Store, file: BaselineFile, entries: dict[_Key, Entry], changes: Changes
+    store: Store, file: BaselineFile, entries: dict[Key, Entry], changes: Changes
 ) -> None:
     document = store.document(file)
     added = changed = 0
@@ -208,7 +223,7 @@ def _update_file(
         by_count = document["tests"].setdefault(nodeid, {})
         if count not in by_count:
             added += 1
-        elif _is_news(entry, by_count[count]):
+        elif _is_due(entry, by_count[count]) or _is_news(entry, by_count[count]):
             changed += 1
         else:
             continue
@@ -219,6 +234,12 @@ def _update_file(
     changes.added += added
     changes.changed += changed
     changes.unchanged += len(entries) - added - changed
+
+
+def _is_due(new: Entry, old: Entry) -> bool:
+    """A merge has marked it, or it lacks a fact that the project has since asked to record."""
+    asked_for = new["environment"].keys() - STANDARD
+    return bool(old.get(RECORD_AGAIN) or asked_for - old.get("environment", {}).keys())
 
 
 def _is_news(new: Entry, old: Entry) -> bool:

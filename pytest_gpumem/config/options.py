@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,7 +27,7 @@ WORKER_VARIABLE = "PYTEST_GPUMEM_WORKER"
 _REPORTS: dict[Kind, str] = {"json": "JSON", "markdown": "Markdown", "html": "HTML"}
 _ONE_OFF_FLAGS = {
     "update-baselines": "Record the tests that ran and passed every check but the baseline's.",
-    "prune-baselines": "Drop this GPU's baselines of tests that are gone.",
+    "prune-baselines": "Drop this GPU's baselines of tests that are gone or filed anew.",
 }
 _FLAGS = {
     "strict": "Fail whatever could not be gated: not measured, no baseline, no GPU use.",
@@ -50,6 +51,7 @@ _INI_ONLY = {
 _CHILDREN = "Count child processes towards the test that uses them (true)."
 _INI_LISTS = {
     "also-gate": "Further figures to keep in baselines, such as reserved or non_torch.",
+    "libraries": "Further libraries whose versions baselines record, as pip names them.",
     "own-code": "Installed packages whose lines count as yours in traces.",
     "model-params": "Parameters that name the model (model).",
     "quant-params": "Parameters that name the quantization (quant quantization).",
@@ -70,6 +72,7 @@ class Settings:
     share_gpus: bool
     trace: bool
     own_code: tuple[str, ...]
+    libraries: tuple[str, ...]
     reports: dict[Kind, Path]
     track_children: bool
     debug: bool
@@ -125,6 +128,7 @@ def read_settings(config: pytest.Config) -> Settings:
         share_gpus=flag("share-gpus"),
         trace=flag("trace"),
         own_code=_names(config, "own-code", "a package as it is imported"),
+        libraries=_libraries(config),
         reports=_reports(config),
         track_children=_ini(config, "children"),
         debug=flag("debug"),
@@ -133,12 +137,28 @@ def read_settings(config: pytest.Config) -> Settings:
         model_params=_names(config, "model-params") or ("model",),
         quant_params=_names(config, "quant-params") or ("quant", "quantization"),
         invocation_dir=config.invocation_params.dir,
-        to_repeat=tuple(
-            f"--gpumem-{name}" if value is True else f"--gpumem-{name}={value}"
-            for name in ("all", "baselines", "value-limit")
-            if (value := getattr(config.option, _key(name)))
-        ),
+        to_repeat=tuple(_to_repeat(config)),
     )
+
+
+def _to_repeat(config: pytest.Config) -> Iterator[str]:
+    for name in ("all", "baselines", "value-limit"):
+        if value := getattr(config.option, _key(name)):
+            yield f"--gpumem-{name}" if value is True else f"--gpumem-{name}={value}"
+    if config.option.inifilename:
+        yield from ("-c", config.option.inifilename)
+    if config.option.rootdir:
+        yield f"--rootdir={config.option.rootdir}"
+    # Those of the ini file's addopts, and those that pytest makes of its flags, come by themselves.
+    typed = _typed(config)
+    for override in config.option.override_ini or ():
+        if any(word.endswith(override) for word in typed):
+            yield from ("-o", override)
+
+
+def _typed(config: pytest.Config) -> list[str]:
+    added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    return [*added, *map(str, config.invocation_params.args)]
 
 
 def read_simulation(config: pytest.Config, options: object) -> tuple[str | None, int | None]:
@@ -150,9 +170,8 @@ def read_simulation(config: pytest.Config, options: object) -> tuple[str | None,
 
 def refuse_moved_root(config: pytest.Config) -> None:
     """pytest picks its root before it knows our options, and takes their values for test paths."""
-    args = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
     here = config.invocation_params.dir
-    for option, value in itertools.pairwise(map(str, args)):
+    for option, value in itertools.pairwise(_typed(config)):
         if option in _PATH_OPTIONS and (here / value).exists():
             given = config.option
             intended = find_project(here, given.file_or_dir, given.inifilename, given.rootdir)
@@ -184,7 +203,7 @@ def _reports(config: pytest.Config) -> dict[Kind, Path]:
 
 
 def _names(config: pytest.Config, name: str, what: str = "a parameter") -> tuple[str, ...]:
-    names = " ".join(map(str, _ini(config, name))).replace(",", " ").split()
+    names = _words(config, name)
     if wrong := [word for word in names if not word.isidentifier()]:
         raise pytest.UsageError(
             f"ini key {_key(name)}: {wrong[0]!r} cannot name {what}; "
@@ -193,8 +212,22 @@ def _names(config: pytest.Config, name: str, what: str = "a parameter") -> tuple
     return tuple(names)
 
 
+def _libraries(config: pytest.Config) -> tuple[str, ...]:
+    names = _words(config, "libraries")
+    if wrong := [word for word in names if not re.fullmatch(r"\w([\w.-]*\w)?", word, re.ASCII)]:
+        raise pytest.UsageError(
+            f"ini key {_key('libraries')}: {wrong[0]!r} cannot name a library; "
+            "give only the names that pip knows, with no versions and with spaces between them"
+        )
+    return tuple(re.sub(r"[-_.]+", "-", name).lower() for name in names)  # as in PEP 503
+
+
+def _words(config: pytest.Config, name: str) -> list[str]:
+    return " ".join(map(str, _ini(config, name))).replace(",", " ").split()
+
+
 def _also_gate(config: pytest.Config) -> tuple[str, ...] | None:
-    if not (names := " ".join(map(str, _ini(config, "also-gate"))).replace(",", " ").split()):
+    if not (names := _words(config, "also-gate")):
         return None
     from pytest_gpumem.checks.table import PARSERS  # most runs set none
 

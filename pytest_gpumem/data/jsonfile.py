@@ -25,6 +25,10 @@ class DamagedFile(Exception):
     """A file cannot be used. The message names it, the place and the cause."""
 
 
+class ConflictedFile(DamagedFile):
+    """A file has merge conflict markers."""
+
+
 class _BadNumber(Exception):
     pass
 
@@ -64,6 +68,11 @@ def parse(data: bytes, name: str) -> object:
             data, object_pairs_hook=unique, parse_float=number, parse_constant=number
         )
     except json.JSONDecodeError as error:
+        if marker := _MERGE_MARKER.search(error.doc):
+            place = f"{name}, line {_line(error.doc, marker.start())}"
+            raise ConflictedFile(
+                f"{place}: has merge conflict markers; resolve the conflict"
+            ) from None
         raise DamagedFile(_explain(error, name)) from None
     except UnicodeDecodeError as error:
         raise DamagedFile(_explain_bytes(error, name)) from None
@@ -148,9 +157,6 @@ def _explain(error: json.JSONDecodeError, name: str) -> str:
         return f"{name}: the file is empty"
     if text.startswith(_LFS_POINTER):
         return f"{name}: is a Git LFS pointer; run `git lfs pull`"
-    if marker := _MERGE_MARKER.search(text):
-        line = _line(text, marker.start())
-        return f"{name}, line {line}: has merge conflict markers; resolve the conflict"
     ran_out = error.msg.startswith("Unterminated string") or (
         error.msg != "Extra data" and _UNFINISHED_VALUE.fullmatch(text, error.pos)
     )

@@ -16,10 +16,13 @@ from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.hooks.left_behind import ROWS
 from pytest_gpumem.hooks.outcomes import Outcomes
 from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.hooks.upkeep import Upkeep
 from pytest_gpumem.measure.environment import own_version
 from pytest_gpumem.report import ReportError, overview, terminal, write_report
 from pytest_gpumem.report.annotations import github_annotations
 from pytest_gpumem.report.junit import junit_properties
+from pytest_gpumem.report.markup import one_line
+from pytest_gpumem.report.upkeep import GREW
 
 
 class Controller:
@@ -76,16 +79,24 @@ class Controller:
             self._errors += self._survey.usage_errors
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
             return
+        store = baselines.Store(self._settings.baselines, checkout=self._survey.checkout)
+        refusal = self._survey.why_incomplete(session) if self._settings.prune_baselines else None
+        pruning = self._settings.prune_baselines and not refusal
+        upkeep = Upkeep(tests, self._settings, self._survey, store, pruning)
+        tests = upkeep.noted_tests()
+        self._messages += map(one_line, upkeep.messages(self._config.option.verbose > 0))
         for result in tests:
             self._config.hook.pytest_gpumem_result(config=self._config, result=result)
-        self._change_baselines(tests, session)
+        self._change_baselines(tests, store, refusal)
         if not (self._only_looked() or session.exitstatus == pytest.ExitCode.USAGE_ERROR):
             self._write_reports(tests)
             if self._settings.strict and not self._settings.report_only:
                 self._require_a_gated_test(tests)
-            self._say_what_was_not_gated(tests)
+            self._say_what_was_not_gated(tests, store)
+            is_strict = self._settings.strict and not self._settings.report_only
+            (self._errors if is_strict else self._messages).extend(upkeep.to_record_again())
             self._errors += [
-                _row_error(row)
+                _row_error(row, upkeep.environment_changes(row))
                 for row in tests
                 if row["kind"] != "test" and row["outcome"] == "failed"
             ]
@@ -106,7 +117,8 @@ class Controller:
         for line in terminal.summary_lines(tests, everything=self._config.option.verbose > 0):
             terminalreporter.line(line)
         for message in self._messages:
-            terminalreporter.line(message)
+            grew = message.startswith(GREW)
+            terminalreporter.line(message, yellow=grew, bold=grew)
         for error in self._errors:
             terminalreporter.line(f"ERROR: {error}", red=True, bold=True)
         if os.environ.get("GITHUB_ACTIONS") == "true":
@@ -131,22 +143,25 @@ class Controller:
         )
         return any(getattr(self._config.option, name, False) for name in options)
 
-    def _change_baselines(self, tests: list[Result], session: pytest.Session) -> None:
+    def _change_baselines(
+        self, tests: list[Result], store: baselines.Store, refusal: str | None
+    ) -> None:
+        """`refusal` is why this run cannot prune."""
         settings = self._settings
         if not (settings.update_baselines or settings.prune_baselines):
             return
-        changes = baselines.update(tests if settings.update_baselines else [], settings.baselines)
+        to_record = tests if settings.update_baselines else []
+        changes = baselines.update(to_record, store.folder, store.checkout)
         if settings.update_baselines and not self._only_looked():
             ran, cards = self._outcomes.ran_whole(), overview.cards(tests)
-            baselines.drop_stale_rows(tests, ran, cards, settings.baselines, changes)
+            baselines.drop_stale_rows(tests, ran, cards, store, changes)
         if settings.update_baselines and tests and all(t["peak"] is None for t in tests):
             changes.errors.append("no baseline was recorded, since nothing was measured")
         if settings.prune_baselines:
-            if refusal := self._survey.why_incomplete(session):
+            if refusal:
                 changes.errors.append(f"--gpumem-prune-baselines refused: {refusal}")
             else:
-                suite, gpus = self._survey.suite, self._survey.gpus
-                baselines.prune(suite, gpus, settings.baselines, settings.root, changes)
+                baselines.prune(self._survey.census(), self._survey.gpus, store, changes)
         self._messages.append(str(changes))
         self._errors += changes.errors
 
@@ -155,7 +170,7 @@ class Controller:
             return
         document: Results = {
             "format": results.FORMAT,
-            "environment": _environment(tests),
+            "environment": _environment(tests) | self._survey.checkout.facts(tests),
             "tests": tests,
         }
         for kind, path in self._settings.reports.items():
@@ -165,11 +180,13 @@ class Controller:
             except ReportError as error:
                 self._errors.append(str(error))
 
-    def _say_what_was_not_gated(self, tests: list[Result]) -> None:
+    def _say_what_was_not_gated(self, tests: list[Result], store: baselines.Store) -> None:
         if self._settings.report_only and tests:
             self._messages.append("report-only: no check failed a test")
         if self._settings.strict and not self._settings.update_baselines:
-            recorded = baselines.Store(self._settings.baselines).nodeids(overview.cards(tests))
+            recorded = store.nodeids(overview.cards(tests))
+            portable = store.checkout.portable
+            recorded |= {test for test in self._survey.suite.nodeids if portable(test) in recorded}
             lines = self._outcomes.not_compared(tests, recorded)
             if self._settings.complete and not self._settings.report_only:
                 self._errors += [f"--gpumem-complete: {line}" for line in lines]
@@ -184,9 +201,11 @@ class Controller:
             )
 
 
-def _row_error(row: Result) -> str:
+def _row_error(row: Result, changes: str) -> str:
     """No test fails for what an import or an unmarked test left, so the run does."""
-    return f"{row['nodeid']}: " + "\n".join(failure["message"] for failure in row["failures"])
+    lines = [failure["message"] for failure in row["failures"]]
+    lines += [f"Hint: since the baseline was recorded, {changes}."] if changes else []
+    return f"{row['nodeid']}: " + "\n".join(lines)
 
 
 def _environment(tests: list[Result]) -> dict[str, Any]:

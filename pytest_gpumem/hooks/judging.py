@@ -8,6 +8,7 @@ import pytest
 
 from pytest_gpumem import simulator
 from pytest_gpumem.baselines import BaselineError, Store
+from pytest_gpumem.baselines.entries import GROUPS, Entry
 from pytest_gpumem.baselines.layout import BaselineFile, gpu_name
 from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.config.options import Settings
@@ -35,7 +36,7 @@ class Judging:
     def policy(self) -> Policy:
         """Made at the first measured test, by when torch has been imported."""
         allowance = self.non_torch_allowance
-        facts = dict(environment.describe())
+        facts = environment.describe() | environment.further(self._settings.libraries)
         for more in self._config.hook.pytest_gpumem_environment(config=self._config):
             facts |= {str(name): str(value) for name, value in more.items()}
         settings = self._settings
@@ -61,9 +62,27 @@ class Judging:
             entries = self._store.entries(file, nodeid)
         except BaselineError as error:
             return Baseline(filing, damage=str(error))
-        baseline = Baseline(filing, f"{self._store.folder.name}/{file.path}", entries)
+        entries = {cards: self._as_here(entry, attempt) for cards, entry in entries.items()}
+        path = self._store.checkout.portable_file(file).path
+        baseline = Baseline(filing, f"{self._store.folder.name}/{path}", entries)
         # It takes reading every file of this card, which a test that shares nothing is spared.
         measurements = (section.measurement for section in (attempt.test, *attempt.fixtures))
         if any(each.held_before or each.blocks_left() for each in measurements):
             return baseline._replace(shared=self._store.shared_state(filing.gpu))
         return baseline
+
+    def _as_here(self, entry: Entry, attempt: Attempt) -> Entry:
+        """With the names that this checkout gives its sections, and this run's list of libraries.
+
+        As a rule it is the same object, by which the judge knows what it has examined before.
+        """
+        then = entry.get("environment", {})
+        facts = environment.comparable(then, self.policy.environment, self._settings.libraries)
+        changes: Entry = {} if facts == then else {"environment": facts}
+        names = (section.id.name for section in attempt.sections)
+        local = {
+            key: name for name in names if (key := self._store.checkout.portable(name)) != name
+        }
+        for group in entry.keys() & GROUPS.values() if local else ():
+            changes[group] = {local.get(name, name): found for name, found in entry[group].items()}
+        return entry | changes if changes else entry

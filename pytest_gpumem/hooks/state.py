@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_gpumem.baselines.checkout import Checkout
 from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.measure.blocks import Block, Inventory
 
@@ -22,6 +23,7 @@ class State:
         self._recorded = recorded
         self._inventory = inventory
         self._root = root
+        self._portable = Checkout.at(root).portable
         self.fixture_values: Callable[[], Roots] = tuple
         """Those of the wider fixtures that are set up, oldest first."""
 
@@ -44,8 +46,11 @@ class State:
         recorded = {device: self._recorded(device) for device in {b.device for b in holders}}
         for block in blocks:
             if holder := holders.get(block):
-                name, kind, block.aliases = holder
-                name = recorded[block.device].recorded_holder(name, block.aliases, block.size)
+                local, kind, aliases = holder
+                name, block.aliases = self._portable(local), tuple(map(self._portable, aliases))
+                # An older baseline has the checkout's path in a holder such as MODELS['/a/b'].
+                others = (*block.aliases, local, *aliases)
+                name = recorded[block.device].recorded_holder(name, others, block.size)
                 self._inventory.assign(block, name, kind)
             else:
                 block.private = fixture is not None

@@ -2,31 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_gpumem import simulator
-from pytest_gpumem.baselines import Suite
+from pytest_gpumem.baselines import Census, Checkout, Suite
 from pytest_gpumem.baselines.layout import gpu_name
 from pytest_gpumem.config import marker
+from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.hooks.collection import members_key
 
 _SELECTING_OPTIONS = ("-k", "-m", "--deselect", "--ignore")
 
 
 class Survey:
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
         self.usage_errors: list[str] = []
-        self.suite = Suite()
         self.gpus: set[str] = set()
-        self._collection_failed = False
+        self.checkout = Checkout.at(config.rootpath)
+        """This process's, and those of the workers that have ended."""
+        self.selected: list[pytest.Item] = []
+        """The tests that will run, if one of them is measured."""
+        self._has_collected = self._collection_failed = False
+
+    @functools.cached_property
+    def suite(self) -> Suite:
+        """Made once collection is over, since plugins add markers and change ids until then."""
+        by_collector = self._config.stash.get(members_key, {})
+        suite = Suite(set(by_collector))
+        suite.collected = {nodeid for nodeid, found in by_collector.items() if found is not None}
+        members = (node for found in by_collector.values() for node in found or ())
+        for node in {*members, *self.selected}:
+            if not isinstance(node, pytest.Item):
+                suite.nodeids.add(node.nodeid)
+                continue
+            suite.nodeids.add(marker.stable_nodeid(node))
+            if marker.is_measured(node):
+                with contextlib.suppress(pytest.UsageError):  # a deselected test's faulty marker
+                    nodeid, _, _, model, quant = spec_of(node).identity
+                    suite.measured[nodeid] = model, quant
+        return suite
+
+    def census(self) -> Census:
+        return Census(self.suite, self._config.rootpath, self.checkout)
 
     def to_data(self) -> dict[str, Any]:
+        # Most runs under xdist measure nothing, and are spared the sending of every node id.
+        is_needed = self.selected or self.gpus
         return {
             "usage_errors": self.usage_errors,
-            "suite": vars(self.suite),
+            "suite": vars(self.suite) if is_needed else {},
             "gpus": self.gpus,
+            "checkout": self.checkout.paths,
+            "has_collected": self._has_collected,
             "collection_failed": self._collection_failed,
         }
 
@@ -36,6 +69,8 @@ class Survey:
             for name, found in data["suite"].items():
                 getattr(self.suite, name).update(found)
             self.gpus |= data["gpus"]
+            self.checkout = Checkout(data["checkout"] | self.checkout.paths)
+            self._has_collected |= data["has_collected"]
             self._collection_failed |= data["collection_failed"]
 
     def why_incomplete(self, session: pytest.Session) -> str | None:
@@ -52,7 +87,7 @@ class Survey:
             )
         if self._collection_failed:
             return "collection had errors"
-        if not self.suite.collected or session.exitstatus == pytest.ExitCode.INTERRUPTED:
+        if not self._has_collected or session.exitstatus == pytest.ExitCode.INTERRUPTED:
             return "the run was interrupted"
         if not self.gpus:
             return "no GPU was found; --gpumem-simulate prunes a simulated one's baselines"
@@ -60,12 +95,9 @@ class Survey:
 
     # The hooks, registered only for pruning.
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self.suite.nodeids.add(marker.stable_nodeid(item))
-
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._has_collected = True
         self._collection_failed |= report.failed
-        (self.suite.skipped if report.skipped else self.suite.collected).add(report.nodeid)
 
     def pytest_collection_finish(self) -> None:
         from pytest_gpumem.measure import cards  # imports torch

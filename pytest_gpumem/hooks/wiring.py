@@ -38,16 +38,16 @@ class Wiring:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._is_worker = hasattr(config, "workerinput")
-        self._survey = Survey()
+        self._survey = Survey(config)
         self._settings = parallel.with_controllers_flags(config.stash[settings_key], config)
         config.stash[settings_key] = self._settings
         if self._settings.debug:
             config.add_cleanup(partial(log.setLevel, log.level))
             log.setLevel(logging.DEBUG)
         if sent := parallel.from_controller(config).get("gpumem_baselines"):
-            self._store = Store(Path(sent["folder"]), sent["copies"])
+            self._store = Store(Path(sent["folder"]), sent["copies"], self._survey.checkout)
         else:
-            self._store = Store(self._settings.baselines)
+            self._store = Store(self._settings.baselines, checkout=self._survey.checkout)
         if self._settings.prune_baselines:
             config.pluginmanager.register(self._survey, "gpumem-survey")
         if not (self._is_worker or parallel.is_isolated_process(config)):
@@ -67,6 +67,7 @@ class Wiring:
             self._survey.usage_errors.append(str(error))
             items.clear()
             return
+        self._survey.selected = list(items)
         self.runner()
         parallel.register_for_tests(self._config, measured, self._store)
 

@@ -5,35 +5,51 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 
-_LIBRARIES = ("accelerate", "bitsandbytes", "transformers")
-_SETTINGS = (
-    "CUBLAS_WORKSPACE_CONFIG",
-    "CUBLASLT_WORKSPACE_SIZE",
-    "PYTORCH_ALLOC_CONF",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "PYTORCH_HIP_ALLOC_CONF",
-)
+from pytest_gpumem.data.environment import LIBRARIES, SETTINGS, STANDARD
+
+NOT_INSTALLED = "not installed"
 
 
 @functools.cache
 def describe() -> dict[str, str]:
     """Installed rather than imported versions, so that the order of tests does not show."""
-    found = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+    found = {name: os.environ[name] for name in SETTINGS if name in os.environ}
     if torch := sys.modules.get("torch"):
         toolkit = "hip" if getattr(torch.version, "hip", None) else "cuda"
         found |= {"torch": str(torch.__version__), toolkit: str(getattr(torch.version, toolkit))}
-    for name in _LIBRARIES:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
+    found |= {name: v for name in LIBRARIES if (v := version_of(name)) != NOT_INSTALLED}
     return dict(sorted(found.items()))
 
 
-def own_version() -> str:
+def further(libraries: Iterable[str]) -> dict[str, str]:
+    """The versions of those that `describe` does not look for."""
+    return {name: version_of(name) for name in libraries if name not in STANDARD}
+
+
+def comparable(
+    then: Mapping[str, str], now: Mapping[str, str], libraries: Iterable[str]
+) -> Mapping[str, str]:
+    """The facts recorded `then`, so that a change to the list of `libraries` reads as no upgrade."""
+    if not then or then.keys() == now.keys():
+        return then
+    added = {name: now[name] for name in libraries if name in now and name not in STANDARD}
+    gone = then.keys() - now.keys() - STANDARD
+    dropped = {
+        n for n in gone if n and (then[n] == NOT_INSTALLED or version_of(n) != NOT_INSTALLED)
+    }
+    return added | {name: value for name, value in then.items() if name not in dropped}
+
+
+@functools.cache
+def version_of(library: str) -> str:
     try:
-        return metadata.version("pytest-gpumem")
+        return metadata.version(library)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        return NOT_INSTALLED
+
+
+def own_version() -> str:
+    return version_of("pytest-gpumem")

@@ -1,0 +1,82 @@
+"""Keeps the place of a checkout out of its baselines, which other machines read too."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+from pytest_gpumem.baselines.layout import BaselineFile
+from pytest_gpumem.data.results import Result, SectionData
+
+ROOTDIR: Final = "ROOTDIR"
+
+_STARTS = r"(?<![\w.~])"
+# pytest joins parameters with a hyphen, but in "/app-data/model" it continues the folder's name.
+_ENDS = r"(?![\w.+@]|-[^/\\\]]*[^/\\\]-][/\\])"
+
+
+class Checkout:
+    def __init__(self, paths: Mapping[str, str] | None = None) -> None:
+        self.paths = dict(paths or {})
+        """Each spelling of a folder of the checkout, and what baselines call that folder."""
+        longest_first = sorted(self.paths, key=len, reverse=True)
+        any_of = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._pattern = re.compile(f"{_STARTS}(?:{any_of}){_ENDS}")
+
+    @classmethod
+    def at(cls, root: Path) -> Checkout:
+        """pytest's root directory, and the folders above it within its git repository."""
+        paths = {}
+        for start in (root, root.resolve()):
+            folders = [start, *start.parents[:-1]] if start.parents else []
+            depth = next((n for n, f in enumerate(folders) if os.path.lexists(f / ".git")), 0)
+            for steps_up, folder in enumerate(folders[: depth + 1]):
+                in_an_id = str(folder).encode("unicode_escape").decode()
+                paths |= dict.fromkeys((str(folder), in_an_id), ROOTDIR + "/.." * steps_up)
+        return cls(paths)
+
+    @classmethod
+    def of_run(cls, environment: Mapping[str, Any]) -> Checkout:
+        """The inverse of `facts`. Where several runs' results were joined, each fact is a list."""
+        paths = {}
+        facts = [fact for fact in environment.items() if fact[0].startswith(ROOTDIR)]
+        for name, value in facts:
+            if isinstance(value, list):
+                facts += [(name, each) for each in value]
+            elif isinstance(value, str) and value:
+                paths[value] = name
+        return cls(paths)
+
+    def facts(self, results: list[Result]) -> dict[str, list[str]]:
+        """What a results file must say for `accept` to record these on another machine."""
+        facts: dict[str, list[str]] = {}
+        if any(self.portable_result(result) != result for result in results):
+            for path, name in self.paths.items():
+                facts.setdefault(name, []).append(path)
+        return facts
+
+    def portable(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self.paths[match[0]], text)
+
+    def portable_file(self, file: BaselineFile) -> BaselineFile:
+        model = file.model and self.portable(file.model)
+        return file._replace(model=model, quant=self.portable(file.quant))
+
+    def portable_result(self, result: Result) -> Result:
+        def named(sections: list[SectionData]) -> list[SectionData]:
+            return [{**section, "name": self.portable(section["name"])} for section in sections]
+
+        return {
+            **result,
+            "nodeid": self.portable(result["nodeid"]),
+            "model": result["model"] and self.portable(result["model"]),
+            "quant": result["quant"] and self.portable(result["quant"]),
+            "phases": named(result["phases"]),
+            "fixtures": named(result["fixtures"]),
+        }
+
+
+NOWHERE: Final = Checkout()

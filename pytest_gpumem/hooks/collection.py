@@ -1,0 +1,18 @@
+"""Notes what each collector held, before -k, -m, a node id or --lf narrows the run."""
+
+from __future__ import annotations
+
+import pytest
+
+Members = dict[str, list[pytest.Item | pytest.Collector] | None]
+"""By each collector's node id. None for one that was skipped or broke."""
+
+members_key = pytest.StashKey[Members]()
+
+
+def note(collector: pytest.Collector, report: pytest.CollectReport) -> None:
+    members = list(report.result) if report.passed else None
+    # --lf gives an empty report for a file that it does not look into.
+    if members == [] and getattr(collector.config.option, "lf", False):
+        members = None
+    collector.config.stash.setdefault(members_key, {})[collector.nodeid] = members

@@ -1,0 +1,148 @@
+"""What a run or a command says about the upkeep of baselines: renames, merges and other cards."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Final
+
+from pytest_gpumem.baselines.differences import Difference, height
+from pytest_gpumem.baselines.renames import Rename, Renames
+from pytest_gpumem.baselines.update import some_of
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.results import Result
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, format_size
+from pytest_gpumem.report import overview
+
+if TYPE_CHECKING:
+    from pytest_gpumem.baselines.conflicts import Resolution
+
+GREW: Final = "GREW, "
+"""Starts the line of a rename whose figures rose by more than the tolerance."""
+
+_LIKELY, _PERHAPS = "likely renamed: ", "perhaps renamed: "
+_PAIRS_SHOWN = 10
+_FIGURES_SHOWN = 3
+
+
+def describe(rename: Rename, tolerance: Allowance | None) -> str:
+    rises = [each for each in rename.differences if _exceeds(each, tolerance)]
+    moved = rises or [each for each in rename.differences if each.new != each.old]
+    # own_peak mostly moves with peak, and a phase with its test.
+    told: dict[int, Difference] = {}
+    for each in moved:
+        told.setdefault(each.new - each.old, each)
+    largest = [_change(told[by]) for by in sorted(told, reverse=True)[:_FIGURES_SHOWN]]
+    figures = "; ".join(largest) or "the same figures"
+    if not rename.differences:
+        figures = f"not measured in this run, and was {format_size(rename.height)}"
+    lead = GREW * bool(rises) + (_LIKELY if rename.likely else _PERHAPS)
+    return f"{lead}{rename.old} -> {rename.new}: {figures}"
+
+
+def with_renames(
+    tests: list[Result], renames: Renames, tolerance: Allowance | None
+) -> list[Result]:
+    """The results, each with a note of its renames, for the saved reports."""
+    notes: defaultdict[object, list[str]] = defaultdict(list)
+    for rename in renames.pairs:
+        notes[rename.owner].append(describe(rename, tolerance))
+    return [{**t, "notes": [*notes.get((t["nodeid"], t["gpu"]), ()), *t["notes"]]} for t in tests]
+
+
+def noted_renames(tests: list[Result]) -> list[str]:
+    """The lines that `with_renames` left in saved results."""
+    notes = dict.fromkeys(note for test in tests for note in test["notes"])
+    found = (note for note in notes if note.removeprefix(GREW).startswith((_LIKELY, _PERHAPS)))
+    return sorted(found, key=lambda line: not line.startswith(GREW))
+
+
+def rename_lines(renames: Renames, tolerance: Allowance | None, everything: bool) -> list[str]:
+    """Every pair that grew, and the first few of the others."""
+    owners: defaultdict[str, list[str]] = defaultdict(list)
+    for rename in renames.pairs:
+        # A fixture is renamed for all its tests at once.
+        is_section = rename.owner and rename.new.startswith(("phase ", "fixture "))
+        owners[describe(rename, tolerance)] += (
+            [rename.owner[0]] if rename.owner and is_section else []
+        )
+    lines = [f"{line} [{some_of(tests)}]" if tests else line for line, tests in owners.items()]
+    grown = [line for line in lines if line.startswith(GREW)]
+    others = [line for line in lines if not line.startswith(GREW)]
+    if not everything and len(others) > _PAIRS_SHOWN:
+        hidden = len(others) - _PAIRS_SHOWN
+        others[_PAIRS_SHOWN:] = [
+            f"... and {hidden} more renames within the tolerance; -v lists them"
+        ]
+    unpaired = [f"{old.nodeid} ({format_size(old.height)})" for old in renames.unpaired]
+    if unpaired:
+        shown = some_of(unpaired, len(unpaired) if everything else _PAIRS_SHOWN)
+        others.append(f"unused baselines, in case a new test has taken the place of one: {shown}")
+    return [*grown, *others]
+
+
+def rename_advice(renames: Renames, updating: bool, pruning: bool) -> list[str]:
+    if pruning or not renames.pairs:
+        return []
+    if updating:
+        return [
+            "The new figures are recorded, so check them before you commit. "
+            "--gpumem-prune-baselines drops the entries of tests that are gone."
+        ]
+    return [
+        "Nothing is held to the baseline of an old name. If the new figures are right, run with "
+        "--gpumem-update-baselines --gpumem-prune-baselines."
+    ]
+
+
+def other_cards(gpu: str, tests: Sequence[str], cards: Mapping[str, str | None]) -> str:
+    """`cards` have baselines for `tests`; each comes with the simulator's name for it, if any."""
+    who = f"{tests[0]} has" if len(tests) == 1 else f"{len(tests)} tests have"
+    ways = (
+        f"with --gpumem-simulate={spec}" if spec else f"on {card}" for card, spec in cards.items()
+    )
+    return (
+        f"{who} no baseline for {gpu}, only for {', '.join(cards)}. Figures differ between cards: "
+        f"record this one's with --gpumem-update-baselines, or run {' or '.join(ways)}."
+    )
+
+
+def to_record_again(tests: list[str]) -> str:
+    return (
+        f"both sides of a merge changed the baseline of {some_of(tests)}; "
+        "record again with --gpumem-update-baselines"
+    )
+
+
+def resolution_lines(resolutions: Iterable[Resolution]) -> Iterator[str]:
+    resolutions = list(resolutions)
+    if not resolutions:
+        yield "no baseline file is in conflict"
+    for file, entries, conflicts, staged, error in resolutions:
+        if error:
+            continue
+        outcome = f"{entries} {'entry' if entries == 1 else 'entries'}" if entries else "deleted"
+        yield f"resolved {os.path.relpath(file)}: {outcome}{', staged' * staged}"
+        for (nodeid, cards), *sides in conflicts:
+            ours, theirs = (format_size(height(side)) if side else "deleted" for side in sides)
+            yield f"  changed on both sides: {nodeid} ({cards}): ours {ours}, theirs {theirs}"
+    if any(resolution.conflicts for resolution in resolutions):
+        yield (
+            "Each of those keeps its lower version, and fails a strict run until it is recorded "
+            "again with --gpumem-update-baselines. If its test is gone, prune it."
+        )
+
+
+def _exceeds(difference: Difference, tolerance: Allowance | None) -> bool:
+    allowance = tolerance or FIGURES[difference.figure].tolerance or DEFAULT_TOLERANCE
+    return difference.new - difference.old > allowance.of(difference.old)
+
+
+def _change(difference: Difference) -> str:
+    kind, name, figure, old, new = difference
+    where = f" of {kind} {name!r}" if name else ""
+    return (
+        f"{figure}{where} {'rose' if new > old else 'fell'} from {format_size(old)} "
+        f"to {format_size(new)}, {overview.change(new, old)}"
+    )
