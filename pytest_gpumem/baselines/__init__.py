@@ -2,12 +2,11 @@
 
 from pytest_gpumem.baselines.checkout import Checkout
 from pytest_gpumem.baselines.store import BaselineError, Store
-from pytest_gpumem.baselines.suite import Census, Suite
+from pytest_gpumem.baselines.suite import Suite
 from pytest_gpumem.baselines.update import Changes, accept, drop_stale_rows, prune, update
 
 __all__ = [
     "BaselineError",
-    "Census",
     "Changes",
     "Checkout",
     "Store",

@@ -47,8 +47,7 @@ def anywhere(baselines_folder: Callable[[], Path]) -> list[Conflicted]:
         raise BaselineError(
             f"no file under {baselines_folder()} has conflict markers, and {error}"
         ) from None
-    files = (file for file in repository.unmerged if _is_baseline_file(file, repository))
-    return [Conflicted(file, repository) for file in files] or _with_markers(baselines_folder())
+    return _unmerged(repository, repository.top) or _with_markers(baselines_folder())
 
 
 def among(files: Iterable[Path]) -> list[Conflicted]:
@@ -61,7 +60,7 @@ def among(files: Iterable[Path]) -> list[Conflicted]:
         if repository and file in repository.unmerged:
             found.append(Conflicted(file, repository))
         elif file.is_dir():
-            raise BaselineError(f"{given} is a folder; name files, or none to resolve them all")
+            found += _under(file)
         elif not file.exists():
             raise BaselineError(f"{given}: no such file")
         elif _has_markers(file):
@@ -78,6 +77,18 @@ def resolve(found: Iterable[Conflicted]) -> list[Resolution]:
         except (BaselineError, OSError) as error:
             resolutions.append(Resolution(file, error=str(error)))
     return resolutions
+
+
+def _under(folder: Path) -> list[Conflicted]:
+    with contextlib.suppress(BaselineError):
+        if unmerged := _unmerged(Repository(folder), folder):
+            return unmerged
+    return _with_markers(folder)
+
+
+def _unmerged(repository: Repository, folder: Path) -> list[Conflicted]:
+    files = (file for file in repository.unmerged if file.is_relative_to(folder))
+    return [Conflicted(file, repository) for file in files if _is_baseline_file(file, repository)]
 
 
 def _resolve(file: Path, repository: Repository | None) -> Iterator[Resolution]:

@@ -23,6 +23,8 @@ class Suite:
     """Those of the tests, and of the modules and classes that hold them."""
     collected: set[str] = field(default_factory=set)
     """The modules and classes of which `nodeids` has every member."""
+    skipped: set[str] = field(default_factory=set)
+    """Those that were skipped, or broke."""
     measured: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     """The model and quantization of each measured test."""
 
@@ -33,7 +35,7 @@ class Census:
     def __init__(self, suite: Suite, root: Path, checkout: Checkout) -> None:
         self._root, self._checkout = root, checkout
         self._collected = suite.collected
-        self._nodeids = set(map(checkout.portable, suite.nodeids))
+        self._nodeids = set(map(checkout.portable, suite.nodeids | suite.skipped))
         self._measured = {
             checkout.portable(test): (test, *filed) for test, filed in suite.measured.items()
         }

@@ -23,7 +23,7 @@ from pytest_gpumem.baselines.layout import BaselineFile, Key
 from pytest_gpumem.baselines.schema import RECORD_AGAIN
 from pytest_gpumem.baselines.shared_state import left_by
 from pytest_gpumem.baselines.store import BaselineError, Store
-from pytest_gpumem.baselines.suite import Census
+from pytest_gpumem.baselines.suite import Census, Suite
 from pytest_gpumem.data.environment import STANDARD
 from pytest_gpumem.data.results import Result
 
@@ -106,8 +106,16 @@ def accept(results: list[Result], folder: Path, checkout: Checkout = NOWHERE) ->
     return changes
 
 
-def prune(census: Census, gpus: Iterable[str], store: Store, changes: Changes) -> None:
+def prune(
+    suite: Suite,
+    gpus: Iterable[str],
+    folder: Path,
+    root: Path,
+    changes: Changes,
+    checkout: Checkout = NOWHERE,
+) -> None:
     """Drop the entries that no test reads from the files of these `gpus`."""
+    store, census = Store(folder), Census(suite, root, checkout)
     for path in (path for gpu in gpus for path in store.paths(gpu)):
         try:
             with store.locked():

@@ -161,7 +161,8 @@ class Controller:
             if refusal:
                 changes.errors.append(f"--gpumem-prune-baselines refused: {refusal}")
             else:
-                baselines.prune(self._survey.census(), self._survey.gpus, store, changes)
+                suite, gpus = self._survey.suite, self._survey.gpus
+                baselines.prune(suite, gpus, store.folder, settings.root, changes, store.checkout)
         self._messages.append(str(changes))
         self._errors += changes.errors
 

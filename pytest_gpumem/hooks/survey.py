@@ -10,8 +10,9 @@ from typing import Any
 import pytest
 
 from pytest_gpumem import simulator
-from pytest_gpumem.baselines import Census, Checkout, Suite
+from pytest_gpumem.baselines import Checkout, Suite
 from pytest_gpumem.baselines.layout import gpu_name
+from pytest_gpumem.baselines.suite import Census
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.hooks.collection import members_key
@@ -34,8 +35,9 @@ class Survey:
     def suite(self) -> Suite:
         """Made once collection is over, since plugins add markers and change ids until then."""
         by_collector = self._config.stash.get(members_key, {})
-        suite = Suite(set(by_collector))
+        suite = Suite()
         suite.collected = {nodeid for nodeid, found in by_collector.items() if found is not None}
+        suite.skipped = by_collector.keys() - suite.collected
         members = (node for found in by_collector.values() for node in found or ())
         for node in {*members, *self.selected}:
             if not isinstance(node, pytest.Item):
