@@ -13,19 +13,20 @@ from typing import NamedTuple
 from pytest_gpumem.baselines.git import BASE, OURS, THEIRS, Repository
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.baselines.merge import Conflict, merge
+from pytest_gpumem.baselines.sides import has_two_sides, sides_of
 from pytest_gpumem.baselines.store import BaselineError, Document, Store, checked
 from pytest_gpumem.data import jsonfile
 
 _NAMES = {BASE: "the common ancestor's version", OURS: "our version", THEIRS: "their version"}
-_WITHOUT_RENAMES = "if git took another file for this one, abort, and merge with `-X no-renames`"
-_MARKER = re.compile(r"([<|=>])\1{6,}(?: |\Z)")
-_SIDES_AFTER = {"<": [OURS], "|": [], "=": [THEIRS], ">": [OURS, THEIRS]}
+_WITHOUT_RENAMES = (
+    "if git took another file for this one, abort, and merge with `-X find-renames=100%`"
+)
 
 
 class Conflicted(NamedTuple):
     file: Path
     repository: Repository | None
-    """None if git's index does not have the conflict, and only the file's markers do."""
+    """The one to stage it in, if a merge is under way."""
 
 
 class Resolution(NamedTuple):
@@ -38,33 +39,37 @@ class Resolution(NamedTuple):
 
 
 def anywhere(baselines_folder: Callable[[], Path]) -> list[Conflicted]:
-    """Those of the repository around this folder; failing that, the project's that have markers."""
+    """Those of the repository around this folder; failing that, the project's."""
     try:
         repository = Repository(Path.cwd())
     except BaselineError as error:
-        if marked := _with_markers(baselines_folder()):
-            return marked
+        if found := _outside_the_index(baselines_folder()):
+            return found
         raise BaselineError(
             f"no file under {baselines_folder()} has conflict markers, and {error}"
         ) from None
-    return _unmerged(repository, repository.top) or _with_markers(baselines_folder())
+    # The index goes first, since the file with pytest's settings may be in conflict too.
+    return _of_the_merge(repository, repository.top) or _outside_the_index(baselines_folder())
 
 
-def among(files: Iterable[Path]) -> list[Conflicted]:
+def among(paths: Iterable[Path]) -> list[Conflicted]:
+    """A folder stands for the baseline files in it."""
     found = []
-    for given in files:
-        file = Path(os.path.realpath(given))
+    for given in paths:
+        path = Path(os.path.realpath(given))
         repository = None
         with contextlib.suppress(BaselineError):  # its markers may yet do
-            repository = Repository(next(filter(os.path.isdir, file.parents)))
-        if repository and file in repository.unmerged:
-            found.append(Conflicted(file, repository))
-        elif file.is_dir():
-            found += _under(file)
-        elif not file.exists():
+            repository = Repository(next(filter(os.path.isdir, (path, *path.parents))))
+        if repository and path in repository.unmerged:
+            found.append(Conflicted(path, repository))
+        elif path.is_dir():
+            found += (repository and _of_the_merge(repository, path)) or _outside_the_index(path)
+        elif not path.exists():
             raise BaselineError(f"{given}: no such file")
-        elif _has_markers(file):
-            found.append(Conflicted(file, None))
+        elif has_two_sides(path):
+            found.append(Conflicted(path, None))
+        else:
+            Store(given.parent).read(given.name)  # says so if it is damaged, or no baseline file
     return list({each.file: each for each in found}.values())
 
 
@@ -79,27 +84,34 @@ def resolve(found: Iterable[Conflicted]) -> list[Resolution]:
     return resolutions
 
 
-def _under(folder: Path) -> list[Conflicted]:
-    with contextlib.suppress(BaselineError):
-        if unmerged := _unmerged(Repository(folder), folder):
-            return unmerged
-    return _with_markers(folder)
+def _of_the_merge(repository: Repository, folder: Path) -> list[Conflicted]:
+    """The unmerged files, and those beside them that git has merged badly."""
+    inside = (file for file in repository.unmerged if file.is_relative_to(folder))
+    files = [file for file in inside if _is_baseline_file(file, repository)]
+    for root in sorted({file.parent.parent.parent for file in files}):
+        files += (file for file, _ in _outside_the_index(root) if file.is_relative_to(folder))
+    return [Conflicted(file, repository) for file in dict.fromkeys(files)]
 
 
-def _unmerged(repository: Repository, folder: Path) -> list[Conflicted]:
-    files = (file for file in repository.unmerged if file.is_relative_to(folder))
-    return [Conflicted(file, repository) for file in files if _is_baseline_file(file, repository)]
+def _outside_the_index(folder: Path) -> list[Conflicted]:
+    files = (folder / path for path in Store(folder).paths())
+    return [
+        Conflicted(file, None)
+        for file in files
+        if has_two_sides(file) and _looks_like_baselines(file.read_bytes())
+    ]
 
 
 def _resolve(file: Path, repository: Repository | None) -> Iterator[Resolution]:
     name = os.path.relpath(file)
-    texts = repository.versions(file) if repository else _between_markers(file.read_bytes())
+    index = repository if repository and file in repository.unmerged else None
+    texts = index.versions(file) if index else sides_of(file.read_bytes())
     versions = {n: _document(text, f"{name} ({_NAMES[n]})") for n, text in texts.items()}
     merges = {
         home: merge(found.get(BASE), found.get(OURS), found.get(THEIRS))
         for home, found in _by_home(versions, file).items()
     }
-    if repository and _was_edited(file, [*versions.values(), merges[file].document]):
+    if index and _was_edited(file, [*versions.values(), merges[file].document]):
         raise BaselineError(
             f"{name} was edited after the merge stopped, and is left as it is; `git add` it to "
             "keep that, or `git checkout --merge` it and run this again"
@@ -146,7 +158,7 @@ def _document(text: bytes, name: str) -> Document:
 
 def _was_edited(file: Path, known: list[Document]) -> bool:
     """git leaves markers, one side's version or no file. Anything else is somebody's work."""
-    if not file.exists() or _has_markers(file):
+    if not file.exists() or has_two_sides(file):
         return False
     try:
         tests = _document(file.read_bytes(), "")["tests"]
@@ -156,37 +168,11 @@ def _was_edited(file: Path, known: list[Document]) -> bool:
 
 
 def _is_baseline_file(file: Path, repository: Repository) -> bool:
-    if file.suffix != ".json":
-        return False
-    for text in repository.versions(file).values():
-        with contextlib.suppress(jsonfile.DamagedFile):
-            content = jsonfile.parse(text, "")
-            if isinstance(content, dict) and {"format", "gpu", "tests"} <= content.keys():
-                return True
-    return False
+    versions = repository.versions(file).values() if file.suffix == ".json" else ()
+    return any(map(_looks_like_baselines, versions))
 
 
-def _with_markers(folder: Path) -> list[Conflicted]:
-    files = (folder / path for path in Store(folder).paths())
-    return [Conflicted(file, None) for file in files if _has_markers(file)]
-
-
-def _has_markers(file: Path) -> bool:
-    try:
-        jsonfile.read(file)
-    except jsonfile.DamagedFile as error:
-        return isinstance(error, jsonfile.ConflictedFile)
-    return False
-
-
-def _between_markers(data: bytes) -> dict[int, bytes]:
-    """Each side's text. Markers do not tell what the ancestor had, so nothing counts as deleted."""
-    lines: dict[int, list[str]] = {OURS: [], THEIRS: []}
-    sides = [OURS, THEIRS]
-    for line in re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "surrogatepass")):
-        if marker := _MARKER.match(line):
-            sides = _SIDES_AFTER[marker[1]]
-        else:
-            for side in sides:
-                lines[side].append(line)
-    return {side: "\n".join(text).encode("utf-8", "surrogatepass") for side, text in lines.items()}
+def _looks_like_baselines(data: bytes) -> bool:
+    """By its words, so that a damaged one is told of and not passed over."""
+    text = data.decode(json.detect_encoding(data), "replace")
+    return all(re.search(key, text) for key in (r'"format"\s*:', r'"tests"\s*:\s*\{'))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections import defaultdict
 from pathlib import Path
 
 from pytest_gpumem.baselines.store import BaselineError
@@ -18,12 +17,12 @@ class Repository:
         """Raises a BaselineError if git does not take the folder `inside` for part of one."""
         self.top = inside
         self.top = Path(os.fsdecode(self._git("rev-parse", "--show-toplevel").rstrip(b"\r\n")))
-        self.unmerged: defaultdict[Path, dict[int, str]] = defaultdict(dict)
+        self.unmerged: dict[Path, dict[int, str]] = {}
         """For each conflicted file, the object of each version that it has."""
         for line in os.fsdecode(self._git("ls-files", "--unmerged", "-z")).split("\0")[:-1]:
             facts, _, path = line.partition("\t")
             _, blob, stage = facts.split()
-            self.unmerged[self.top / path][int(stage)] = blob
+            self.unmerged.setdefault(self.top / path, {})[int(stage)] = blob
 
     def versions(self, file: Path) -> dict[int, bytes]:
         # With the filters, such as Git LFS's, that a checkout would apply.

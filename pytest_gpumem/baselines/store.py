@@ -119,6 +119,8 @@ class Store:
                 return None
         except jsonfile.ConflictedFile as error:
             raise BaselineError(f"{error} with `pytest-gpumem resolve`") from None
+        except jsonfile.RepeatedKey as error:
+            raise BaselineError(f"{error}, or merge them with `pytest-gpumem resolve`") from None
         except jsonfile.DamagedFile as error:
             raise BaselineError(str(error)) from None
         except OSError as error:

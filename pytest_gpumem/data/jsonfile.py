@@ -29,6 +29,10 @@ class ConflictedFile(DamagedFile):
     """A file has merge conflict markers."""
 
 
+class RepeatedKey(DamagedFile):
+    """An object has a key twice."""
+
+
 class _BadNumber(Exception):
     pass
 
@@ -54,7 +58,7 @@ def parse(data: bytes, name: str) -> object:
         found = dict(pairs)
         if len(found) < len(pairs):
             [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise DamagedFile(f"{name}: the key {key!r} appears twice in one object; keep one")
+            raise RepeatedKey(f"{name}: the key {key!r} appears twice in one object; keep one")
         return found
 
     def number(word: str) -> float:

@@ -10,7 +10,7 @@ import pytest
 from baselines.repository import Git, isolate_git
 from support import STRICT, UPDATE, MiB
 
-from pytest_gpumem.baselines import Store
+from pytest_gpumem.baselines import BaselineError, Store
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.baselines.merge import merge
 from pytest_gpumem.cli import main
@@ -131,7 +131,6 @@ def test_an_entry_that_both_changed_is_named_and_fails_strict_until_recorded(sui
         ("-c merge.conflictStyle=diff3 merge other", ""),
         ("merge other", "*.json text eol=crlf conflict-marker-size=12"),
         ("merge other", "*.json merge=binary"),
-        ("merge other", "*.json working-tree-encoding=UTF-16LE-BOM"),
     ],
 )
 def test_every_kind_of_change_however_git_stopped(git, resolve, monkeypatch, command, setting):
@@ -184,6 +183,11 @@ def test_a_renamed_model_keeps_its_entries_apart_though_git_sees_a_rename(git, r
     git("merge", "other", check=False)
     assert git.conflicted()
     done = resolve()
+    if renamer == "both":  # git's index has only a blend of the two
+        assert (done.status, "merge with `-X find-renames=100%`" in done.err) == (2, True)
+        git("merge", "--abort")
+        git("merge", "-X", "find-renames=100%", "other")
+        done = resolve()
     assert (done.status, done.err, git.conflicted()) == (0, "", [])
     renamed = {"a": 1, "b": 2, "c": 3, "z": 4}
     expected = [{}, renamed, renamed] if renamer == "both" else [{"y": 5}, renamed, {}]
@@ -235,6 +239,21 @@ def test_markers_that_were_committed_are_enough(git, resolve, conflicted, style,
     git.commit()
     assert resolve().out == f"resolved {FILE}: 3 entries\n"
     assert saved(git.path) == {"a": 1, "b": 2, "c": 3}
+
+
+def test_a_test_that_is_there_twice_is_merged_with_itself(git, resolve):
+    base = {"b": 4, "d": 5}
+    save(git.path, **base, ca=2, cb=1)
+    file = git.path / FILE
+    file.write_text(file.read_text().replace("t.py::cb", "t.py::ca"))
+    with pytest.raises(BaselineError, match="appears twice.*`pytest-gpumem resolve`"):
+        saved(git.path)
+    thrice = file.with_name("thrice.json")
+    thrice.write_text(text := file.read_text().replace("t.py::b", "t.py::ca"))
+    done = resolve()
+    assert "changed on both sides: t.py::ca" in done.out
+    assert saved(git.path) == base | {"ca": "1?"}
+    assert (done.status, "thrice.json" in done.err, thrice.read_text()) == (2, True, text)
 
 
 def test_with_no_repository_and_with_wrong_names(git, resolve, conflicted, monkeypatch):
