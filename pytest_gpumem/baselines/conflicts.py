@@ -26,7 +26,7 @@ _WITHOUT_RENAMES = (
 class Conflicted(NamedTuple):
     file: Path
     repository: Repository | None
-    """The one to stage it in, if a merge is under way."""
+    """None if git does not have the versions, and only the file itself does."""
 
 
 class Resolution(NamedTuple):
@@ -60,7 +60,7 @@ def among(paths: Iterable[Path]) -> list[Conflicted]:
         repository = None
         with contextlib.suppress(BaselineError):  # its markers may yet do
             repository = Repository(next(filter(os.path.isdir, (path, *path.parents))))
-        if repository and path in repository.unmerged:
+        if repository and path in repository.files:
             found.append(Conflicted(path, repository))
         elif path.is_dir():
             found += (repository and _of_the_merge(repository, path)) or _outside_the_index(path)
@@ -85,12 +85,9 @@ def resolve(found: Iterable[Conflicted]) -> list[Resolution]:
 
 
 def _of_the_merge(repository: Repository, folder: Path) -> list[Conflicted]:
-    """The unmerged files, and those beside them that git has merged badly."""
-    inside = (file for file in repository.unmerged if file.is_relative_to(folder))
-    files = [file for file in inside if _is_baseline_file(file, repository)]
-    for root in sorted({file.parent.parent.parent for file in files}):
-        files += (file for file, _ in _outside_the_index(root) if file.is_relative_to(folder))
-    return [Conflicted(file, repository) for file in dict.fromkeys(files)]
+    """Also where git saw no conflict: entries look so alike that it can take one for another."""
+    inside = (file for file in repository.files if file.is_relative_to(folder))
+    return [Conflicted(file, repository) for file in inside if _is_baseline_file(file, repository)]
 
 
 def _outside_the_index(folder: Path) -> list[Conflicted]:
@@ -104,14 +101,16 @@ def _outside_the_index(folder: Path) -> list[Conflicted]:
 
 def _resolve(file: Path, repository: Repository | None) -> Iterator[Resolution]:
     name = os.path.relpath(file)
-    index = repository if repository and file in repository.unmerged else None
-    texts = index.versions(file) if index else sides_of(file.read_bytes())
+    texts = repository.versions(file) if repository else sides_of(file.read_bytes())
     versions = {n: _document(text, f"{name} ({_NAMES[n]})") for n, text in texts.items()}
     merges = {
         home: merge(found.get(BASE), found.get(OURS), found.get(THEIRS))
         for home, found in _by_home(versions, file).items()
     }
-    if index and _was_edited(file, [*versions.values(), merges[file].document]):
+    if repository and file in repository.blended:
+        if not has_two_sides(file) and not _was_edited(file, [merges[file].document]):
+            return  # git got it right
+    elif repository and _was_edited(file, [*versions.values(), merges[file].document]):
         raise BaselineError(
             f"{name} was edited after the merge stopped, and is left as it is; `git add` it to "
             "keep that, or `git checkout --merge` it and run this again"

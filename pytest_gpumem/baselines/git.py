@@ -1,7 +1,9 @@
-"""The versions of a conflicted file that git keeps in its index."""
+"""The versions that git has of each file of a merge that has stopped."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -16,23 +18,64 @@ class Repository:
     def __init__(self, inside: Path) -> None:
         """Raises a BaselineError if git does not take the folder `inside` for part of one."""
         self.top = inside
-        self.top = Path(os.fsdecode(self._git("rev-parse", "--show-toplevel").rstrip(b"\r\n")))
+        self.top = Path(self._text("rev-parse", "--show-toplevel"))
         self.unmerged: dict[Path, dict[int, str]] = {}
         """For each conflicted file, the object of each version that it has."""
-        for line in os.fsdecode(self._git("ls-files", "--unmerged", "-z")).split("\0")[:-1]:
+        for line in self._text("ls-files", "--unmerged", "-z").split("\0")[:-1]:
             facts, _, path = line.partition("\t")
             _, blob, stage = facts.split()
             self.unmerged.setdefault(self.top / path, {})[int(stage)] = blob
+        self.blended: dict[Path, dict[int, str]] = {}
+        """The same for those that git merged line by line, and that nobody has touched since."""
+        with contextlib.suppress(BaselineError):  # no merge is under way, or git keeps no record
+            self.blended = self._blended()
 
+    @functools.cached_property
+    def files(self) -> dict[Path, dict[int, str]]:
+        return self.blended | self.unmerged
+
+    @functools.cache  # noqa: B019 - each costs a process, and the command soon ends
     def versions(self, file: Path) -> dict[int, bytes]:
         # With the filters, such as Git LFS's, that a checkout would apply.
         path = f"--path={file.relative_to(self.top).as_posix()}"
-        blobs = self.unmerged[file].items()
+        blobs = self.files[file].items()
         return {stage: self._git("cat-file", "--filters", path, blob) for stage, blob in blobs}
 
     def stage(self, file: Path) -> None:
         """Tell git that `file` is resolved, as it now is or by its absence."""
         self._git("update-index", "--add", "--remove", "--", str(file.relative_to(self.top)))
+
+    def _blended(self) -> dict[Path, dict[int, str]]:
+        theirs, bases = self._incoming()
+        if len(bases) != 1:
+            return {}
+        commits = {BASE: bases[0], OURS: "HEAD", THEIRS: theirs}
+        on_both_sides = set.intersection(
+            *(self._changed("--diff-filter=M", bases[0], side) for side in ("HEAD", theirs))
+        )
+        # AUTO_MERGE is the tree that git wrote to the disk as it stopped.
+        return {
+            self.top / path: {stage: f"{commit}:{path}" for stage, commit in commits.items()}
+            for path in sorted(on_both_sides - self._changed("AUTO_MERGE"))
+            if self.top / path not in self.unmerged
+        }
+
+    def _incoming(self) -> tuple[str, list[str]]:
+        """The commit that is being merged in, and the ancestors from which its changes count."""
+        if self._has("MERGE_HEAD"):
+            return "MERGE_HEAD", self._text("merge-base", "--all", "HEAD", "MERGE_HEAD").split()
+        picked = "REBASE_HEAD" if self._has("rebase-merge") else "CHERRY_PICK_HEAD"
+        return picked, self._text("rev-parse", f"{picked}^@").split()
+
+    def _has(self, name: str) -> bool:
+        return (self.top / self._text("rev-parse", "--git-path", name)).exists()
+
+    def _changed(self, *words: str) -> set[str]:
+        names = self._text("diff", "--name-only", "--no-renames", "-z", *words, "--", "*.json")
+        return set(names.split("\0")[:-1])
+
+    def _text(self, *words: str) -> str:
+        return os.fsdecode(self._git(*words).rstrip(b"\r\n"))
 
     def _git(self, *words: str) -> bytes:
         try:

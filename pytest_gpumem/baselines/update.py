@@ -27,6 +27,8 @@ from pytest_gpumem.baselines.suite import Census, Suite
 from pytest_gpumem.data.environment import STANDARD
 from pytest_gpumem.data.results import Result
 
+_OF_A_TRACE = {"sites", "routes", "kinds"}
+
 
 @dataclass
 class Changes:
@@ -254,10 +256,9 @@ def _is_news(new: Entry, old: Entry) -> bool:
     """Other library versions are no reason to rewrite a file, nor is a run without a trace."""
     if figures_of(new) != figures_of(old) or new.get("children", 0) > old.get("children", 0):
         return True
-    old_sites = {(kind, name): record.get("sites") for kind, name, record in records(old)}
-    old_left = {(kind, name): left_by(record) for kind, name, record in records(old)}
+    before = {(kind, name): record for kind, name, record in records(old)}
     return any(
-        left_by(record) != old_left[kind, name]
-        or ("sites" in record and record["sites"] != old_sites[kind, name])
+        left_by(record) != left_by(before[kind, name])
+        or any(record[key] != before[kind, name].get(key) for key in record.keys() & _OF_A_TRACE)
         for kind, name, record in records(new)
     )

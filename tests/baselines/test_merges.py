@@ -335,9 +335,10 @@ def test_no_merge_loses_an_entry():
     assert min(seen[fate] for fate in ("kept", "deleted", "marked")) > 300
 
 
-def test_no_merge_in_a_repository_loses_an_entry(git, resolve):
-    """With so many like files coming and going, git also takes some for renames of others."""
-    cases = {f"m{seed}": random_versions(random.Random(seed)) for seed in range(80)}
+@pytest.mark.parametrize("command", ["merge", "rebase", "cherry-pick"])
+def test_no_merge_in_a_repository_loses_an_entry(git, resolve, command):
+    """In m11 git lets a test in twice, and in m26 it gives one test's new figures to another."""
+    cases = {f"m{seed}": random_versions(random.Random(seed)) for seed in range(40)}
     store = Store(git.path / "baselines")
 
     def write(side):
@@ -346,9 +347,15 @@ def test_no_merge_in_a_repository_loses_an_entry(git, resolve):
 
     write(0)
     git.diverge(lambda: write(1), lambda: write(2))
-    git("merge", "other", check=False)
-    assert len(git.conflicted()) > 50
+    git(command, "other", check=False)
+    conflicted = git.conflicted()
     done = resolve()
+    assert 20 < len(conflicted) < done.out.count("resolved ") < len(cases)
     assert (done.err, git.conflicted()) == ("", [])
     for model, versions in cases.items():
         check_nothing_is_lost(*versions, store.document(BaselineFile.of("", model, None, "card")))
+
+    # What was recorded since is left alone.
+    save(git.path, "m26", a=1)
+    git("add", "--all")
+    assert resolve().out == "no baseline file is in conflict\n"
