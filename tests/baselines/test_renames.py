@@ -113,8 +113,10 @@ def test_gating_and_updating_name_each_pair_and_its_change(renamed, git):
     assert renamed.run("--gpumem-complete").ret == 0
 
 
-def test_workers_find_the_same_pairs(renamed):
-    assert pairs(renamed.run("-n", "1").outlines) == sorted(PAIRS)
+def test_workers_find_the_same_pairs_in_an_update_that_prunes_nothing(renamed):
+    run = renamed.run(UPDATE, "-n", "1")
+    assert pairs(run.outlines) == sorted(PAIRS)
+    assert "check them before you commit. --gpumem-prune-baselines drops" in run.text
 
 
 def test_part_of_the_suite_names_its_own_pairs_and_no_others(renamed):

@@ -1,5 +1,7 @@
 """Markers and options: how they merge, and what a mistake in one says."""
 
+import shlex
+
 import pytest
 from support import MiB, checks_failed
 
@@ -184,3 +186,20 @@ def test_the_markers_help_lists_the_keywords_that_it_takes(suite):
     suite.write("@pytest.mark.gpumem(nonsense=1)\ndef test_it(): pass")
     taken = suite.run().text.partition("the keywords are ")[2].splitlines()[0]
     assert f"@pytest.mark.gpumem({taken}): " in suite.run("--markers").text
+
+
+def test_the_command_to_trace_a_failure_fails_the_same_way(suite):
+    suite.write("""
+        import os
+        @pytest.mark.parametrize("net", ["a b"])
+        def test_it(gpumem, net): alloc(float(os.environ.get("MIB", 100)))
+    """)
+    suite.pytester.makefile(".ini", other="[pytest]\naddopts = -o xfail_strict=true")
+    typed = ["-c", "other.ini", "-ogpumem_tolerance=0", "--override-ini=gpumem_model_params=x net"]
+    suite.run("--gpumem-update-baselines", *typed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MIB", "100.5")
+        printed = suite.run(*typed).text.partition("hold the memory: pytest ")[2].splitlines()[0]
+        words = [word for word in shlex.split(printed) if "--gpumem-simulate" not in word]
+        assert "xfail_strict" not in printed
+        assert "Held at the peak" in suite.run(*words).text

@@ -53,6 +53,7 @@ def test_where_cuda_does_not_start_the_doctor_fails_and_skips_the_rest(command, 
     assert first.split()[:2] == ["FAILED", "cuda"]
     assert "Nothing can be measured here" in meaning
     assert sum(line.endswith("needs CUDA") for line in rest) == len(PROBES) - 1
+    assert ("pytest --gpumem-simulate=" in done.stdout) == bool(simulator.active())
     assert "CUDA never started" in command("replay", tmp_path / "found.json").stderr
 
 
