@@ -59,7 +59,8 @@ def _agree(one: Entry, other: Entry) -> bool:
     """Versions and traces may differ, and format 1 has only some of the figures."""
     if is_format_1(one) != is_format_1(other):
         older, newer = map(plain_figures_of, sorted((one, other), key=is_format_1, reverse=True))
-        return older == {key: sizes for key, sizes in newer.items() if key[2] != "own_peak"}
+        known = {figure for _, _, figure in older}
+        return older == {key: sizes for key, sizes in newer.items() if key[2] in known}
     left = [{(kind, name): left_by(r) for kind, name, r in records(e)} for e in (one, other)]
     return figures_of(one) == figures_of(other) and left[0] == left[1]
 

@@ -24,10 +24,9 @@ from pytest_gpumem.baselines.schema import RECORD_AGAIN
 from pytest_gpumem.baselines.shared_state import left_by
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.baselines.suite import Census, Suite
+from pytest_gpumem.baselines.traces import TRACE_KEYS
 from pytest_gpumem.data.environment import STANDARD
 from pytest_gpumem.data.results import Result
-
-_OF_A_TRACE = {"sites", "routes", "kinds"}
 
 
 @dataclass
@@ -259,6 +258,6 @@ def _is_news(new: Entry, old: Entry) -> bool:
     before = {(kind, name): record for kind, name, record in records(old)}
     return any(
         left_by(record) != left_by(before[kind, name])
-        or any(record[key] != before[kind, name].get(key) for key in record.keys() & _OF_A_TRACE)
+        or any(record[key] != before[kind, name].get(key) for key in record.keys() & TRACE_KEYS)
         for kind, name, record in records(new)
     )

@@ -32,7 +32,7 @@ def further(libraries: Iterable[str]) -> dict[str, str]:
 def comparable(
     then: Mapping[str, str], now: Mapping[str, str], libraries: Iterable[str]
 ) -> Mapping[str, str]:
-    """The facts recorded `then`, so that a change to the list of `libraries` reads as no upgrade."""
+    """The facts recorded `then`, such that editing the list of `libraries` is no upgrade."""
     if not then or then.keys() == now.keys():
         return then
     added = {name: now[name] for name in libraries if name in now and name not in STANDARD}

@@ -246,7 +246,7 @@ def test_a_test_that_is_there_twice_is_merged_with_itself(git, resolve):
     save(git.path, **base, ca=2, cb=1)
     file = git.path / FILE
     file.write_text(file.read_text().replace("t.py::cb", "t.py::ca"))
-    with pytest.raises(BaselineError, match="appears twice.*`pytest-gpumem resolve`"):
+    with pytest.raises(BaselineError, match=r"appears twice.*`pytest-gpumem resolve`"):
         saved(git.path)
     thrice = file.with_name("thrice.json")
     thrice.write_text(text := file.read_text().replace("t.py::b", "t.py::ca"))

@@ -158,7 +158,7 @@ class TestCheckouts:
 
     def test_older_entries_match_until_an_update_moves_them(self, suite, enter, monkeypatch):
         enter("one")
-        with mock.patch.object(Checkout, "at", lambda root: Checkout()):  # as they were written
+        with mock.patch.object(Checkout, "at", return_value=Checkout()):  # as they were written
             suite.run(UPDATE)
         older = suite.baselines("one/baselines")
         assert all(suite.path.name.encode() in data for data in older.values())
