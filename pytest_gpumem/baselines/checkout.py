@@ -29,7 +29,7 @@ class Checkout:
     @classmethod
     def at(cls, root: Path) -> Checkout:
         """pytest's root directory, and the folders above it within its git repository."""
-        paths = {}
+        paths: dict[str, str] = {}
         for start in (root, root.resolve()):
             folders = [start, *start.parents[:-1]] if start.parents else []
             depth = next((n for n, f in enumerate(folders) if os.path.lexists(f / ".git")), 0)

@@ -81,7 +81,7 @@ def _pair_group(old: dict[int, Name], new: dict[int, Name], round_: _Round) -> I
     ranks = [sorted(side, key=lambda index: side[index].size or 0) for side in (old, new)]
     if len(old) * len(new) > _MOST_COMPARISONS:
         if not round_.least_likeness and all(name.size is not None for name in new.values()):
-            yield from (Pair(*indices, likely=False) for indices in zip(*ranks, strict=False))
+            yield from (Pair(i, j, likely=False) for i, j in zip(*ranks, strict=False))
         return
     old_rank, new_rank = ({index: rank for rank, index in enumerate(each)} for each in ranks)
     likeness = {
@@ -130,6 +130,6 @@ def _words(name: Name) -> frozenset[str]:
 def _spelling(one: str, other: str) -> float:
     """0 if unlike. A name that only gained or lost words is like, however many they are."""
     words = [_WORD.findall(name.lower().removeprefix("test")) for name in (one, other)]
-    ratio = SequenceMatcher(None, *map(" ".join, words)).ratio()
+    ratio = SequenceMatcher(None, " ".join(words[0]), " ".join(words[1])).ratio()
     fewer, more = sorted(map(set, words), key=len)
     return ratio if ratio >= _ALIKE else _ALIKE * (bool(fewer) and fewer <= more)
