@@ -11,13 +11,17 @@ from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, com
 from pytest_gpumem.checks.limits import unchecked
 from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.checks.shared_state import StateChange
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, PEAKS
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, OF_HOST, PEAKS
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, format_size
 
 _LOOSE_PERCENT = 10
+_FROM_HISTORY = ("own_peak", "pinned", "pinned_residual")
 _IF_INTENDED = "If that is intended, run with --gpumem-update-baselines"
 _RESERVED_FOLLOWS_ORDER = (
     "If tests share tensors, the gaps beside those move reserved with the order: set isolate=True."
+)
+_PINNED_FOLLOWS_ORDER = (
+    "If tests share a pinned buffer, the first to need it pays: make it in a session fixture."
 )
 
 
@@ -66,10 +70,11 @@ def _check_figure(
     elif not (asked_for or figure in IN_BASELINES):
         why = f"{figure} in {section.id} has a baseline, and is no longer in also_gate"
         yield Findings(incomplete=[why])
-    elif section.measurement.by_device(figure) is not None:
+    elif (sizes := section.sizes(figure)) is not None:
         yield PASSED
-        yield from _compare(section, record, figure, circumstances, change)
-    elif figure == "own_peak" and section.measurement.peak is not None:
+        if record[figure] or any(sizes.values()) or figure not in OF_HOST:
+            yield from _compare(section, record, figure, circumstances, change)
+    elif figure in _FROM_HISTORY and section.measurement.peak is not None:
         # An earlier test that leaves its own history on must not fail a strict run here.
         yield Findings(incomplete=unchecked("the baseline", section, figure).unchecked)
     else:
@@ -89,11 +94,11 @@ def _compare(
     """Devices are compared by rank, the busiest with the busiest: which did what may change."""
     measurement = section.measurement
     is_steady = "own_peak" in record or "corrections" in record  # format 1 has the plain figures
-    plain = {d: max(size, 0) for d, size in (measurement.by_device(figure) or {}).items()}
+    plain = {d: max(size, 0) for d, size in (section.sizes(figure) or {}).items()}
     values = dict(plain)
-    for device, figures in measurement.devices.items():
+    for device in plain:
         if is_steady:
-            values[device] = figures.steady.get(figure, plain[device])
+            values[device] = measurement.devices[device].steady.get(figure, plain[device])
         if change.borrowed:
             own_limit = steady_sizes(record, "own_peak" if "own_peak" in record else "peak")[0]
             values[device] -= shared_state.relief(figure, measurement, device, change, own_limit)
@@ -108,10 +113,13 @@ def _compare(
         if figure == "own_peak":
             inheriting = shared_state.own_peak_when_inheriting(record, change)
             recorded = recorded if inheriting is None else min(recorded, inheriting)
-        else:
+        elif figure not in OF_HOST:
             recorded += change.less_to_free
-        subject = f"{figure} on cuda:{device} in {section.id}"
-        if value > recorded + allowed:
+        subject = section.subject(figure, device)
+        if value > recorded + allowed and figure in OF_HOST and change.borrowed:
+            why = f"{subject} was not compared: it built state that another's baseline accounts for"
+            yield Findings(incomplete=[why])
+        elif value > recorded + allowed:
             if plain[device] - value == shown - recorded:  # the same was left out of both
                 message = _regression(subject, plain[device], shown, allowed)
             else:
@@ -119,6 +127,8 @@ def _compare(
                 message = _regression(subject + aside, value, recorded, allowed)
             if figure == "reserved":
                 message += f"\n{_RESERVED_FOLLOWS_ORDER}"
+            if figure.startswith("pinned") and (measurement.pinned_residual or 0) > allowed:
+                message += f"\n{_PINNED_FOLLOWS_ORDER}"
             yield failed(Failure("baseline", section.id, message, figure, device))
         elif figure == "peak" and _rose_on_workspaces(section, record, device, change, allowed):
             highest = recorded_sizes(record, figure)[0]

@@ -11,7 +11,7 @@ from pytest_gpumem.data.sizes import format_exact, format_size
 def check_limit(figure: str, section: Section, circumstances: Circumstances) -> Findings:
     if figure not in circumstances.figures:
         return NOTHING
-    check, values = f"max_{figure}", section.measurement.by_device(figure)
+    check, values = f"max_{figure}", section.sizes(figure)
     if values is None:
         return unchecked(check, section, figure)
     limit = section.keywords[check]
@@ -19,7 +19,7 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
         Failure(
             check,
             section.id,
-            f"{figure} on cuda:{device} in {section.id} is {format_exact(value)}, "
+            f"{section.subject(figure, device)} is {format_exact(value)}, "
             f"above {check} of {format_exact(limit)} by {format_size(value - limit)}.\n"
             f"{FIGURES[figure].advice}, or raise {check}.",
             figure,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem.data.estimate import Estimate
+from pytest_gpumem.data.figures import OF_HOST
 from pytest_gpumem.measure.measurement import Measurement
 
 Keywords = Mapping[str, Any]
@@ -49,6 +50,18 @@ class Section:
         return self.id.kind == "fixture" and not (
             self.measurement.peak or self.measurement.own_peak
         )
+
+    @property
+    def uses_host(self) -> bool:
+        return any(self.measurement.worst(figure) for figure in OF_HOST)
+
+    def sizes(self, figure: str) -> dict[int, int] | None:
+        """By device; a figure that is of no one card is listed once. None unless all are known."""
+        sizes = self.measurement.by_device(figure)
+        return dict([min(sizes.items())]) if sizes and figure in OF_HOST else sizes
+
+    def subject(self, figure: str, device: int) -> str:
+        return f"{figure}{'' if figure in OF_HOST else f' on cuda:{device}'} in {self.id}"
 
     @property
     def also_gate(self) -> Sequence[str]:

@@ -25,6 +25,8 @@ class Figure:
     """Which of a trace's lists of lines explains it."""
     needs: str | None = None
     """The field of `Needs` that a limit on it switches on."""
+    per_device: bool = True
+    """Otherwise it belongs to no one card, and every device has the same figure."""
 
 
 def _row(meaning: str, **facts: Any) -> Any:
@@ -78,6 +80,24 @@ class Figures:
     )
     steady: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     """What baselines compare in place of a figure that chance can move."""
+    pinned: int | None = _row(
+        "Most page-locked host memory at one moment, as rounded by torch",
+        advice="Pin less at once (torch rounds each block up to a power of two)",
+        tolerance=DEFAULT_TOLERANCE,
+        per_device=False,
+    )
+    pinned_residual: int | None = _row(
+        "Page-locked host memory still held at the end, after garbage collection",
+        advice="Find what still refers to those pinned tensors",
+        tolerance=DEFAULT_TOLERANCE,
+        known_before_teardown=False,
+        per_device=False,
+    )
+    managed: int | None = _row(
+        "Most unified memory at one moment, such as a paged optimizer's state",
+        advice="Allocate less unified memory",
+        per_device=False,
+    )
 
     @property
     def moved(self) -> bool:
@@ -91,6 +111,7 @@ IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.toleranc
 MAY_ALSO_GATE = tuple(name for name in FIGURES if name not in IN_BASELINES)
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
+OF_HOST = tuple(name for name, figure in FIGURES.items() if not figure.per_device)
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)
 BESIDE_WORKSPACE = "peak_beside_workspace"
 """The steady peak over the time that cuBLAS had a workspace. Baselines keep it too."""

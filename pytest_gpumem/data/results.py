@@ -36,6 +36,9 @@ if TYPE_CHECKING:  # the keys that code names; at run time there is one for each
         residual: int | None
         reserved: int | None
         non_torch: int | None
+        pinned: int | None
+        pinned_residual: int | None
+        managed: int | None
 
     class BaselineData(TypedDict):
         peak: int | None

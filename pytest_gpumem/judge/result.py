@@ -12,7 +12,14 @@ from pytest_gpumem.checks.failure import Failure
 from pytest_gpumem.checks.section import WHOLE_TEST, Section
 from pytest_gpumem.checks.shared_state import state_data
 from pytest_gpumem.data import kinds
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, PEAKS, Figures
+from pytest_gpumem.data.figures import (
+    BESIDE_WORKSPACE,
+    FIGURES,
+    IN_BASELINES,
+    OF_HOST,
+    PEAKS,
+    Figures,
+)
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.results import (
     BaselineData,
@@ -51,7 +58,11 @@ def result_of(
     unknown = [f"{name} not measured: {why}" for name, why in measurement.unknown.items()]
     test["notes"] = list(dict.fromkeys([*test["notes"], *judgement.notes, *unknown]))
     phases = sorted(attempt.phases, key=lambda phase: phase.measurement.started)
-    fixtures = [f for f in attempt.fixtures if not f.idle or examined.get(f.id, _UNEXAMINED).record]
+    fixtures = [
+        f
+        for f in attempt.fixtures
+        if not f.idle or f.uses_host or examined.get(f.id, _UNEXAMINED).record
+    ]
     nodeid, path, line, model, quant = attempt.identity
     return {
         **test,
@@ -151,6 +162,9 @@ def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
             sizes = {d: measurement.devices[d].steady.get(name, size) for d, size in plain.items()}
             if sizes != plain:
                 steady[name] = sorted(sizes.values(), reverse=True)
+    for figures in measurement.devices.values():
+        for name in figures.steady.keys() & OF_HOST:
+            steady[name] = [figures.steady[name]] * len(measurement.devices)
     beside = (figures.steady.get(BESIDE_WORKSPACE, 0) for figures in measurement.devices.values())
     if highest := max(beside, default=0):
         steady[BESIDE_WORKSPACE] = [highest]

@@ -95,6 +95,18 @@ def empty_cache(device: int) -> None:
             getattr(_calls._cuda_emptyCache, "__wrapped__", _calls._cuda_emptyCache)()
 
 
+def empty_host_cache() -> bool:
+    """Unlock cached pinned memory, once the copies that read it are done. False if it cannot."""
+    # CUDA waits for the whole card as it unlocks, which a pending receive would hold up for ever.
+    if uses_nccl() or any(map(_synchronize, with_context())):
+        return False
+    try:
+        getattr(_calls._host_emptyCache, "__wrapped__", _calls._host_emptyCache)()
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
 def _synchronize(device: int) -> str | None:
     try:
         with current(device):

@@ -26,7 +26,16 @@ _record: Any = getattr(torch.cuda.memory, "_record_memory_history_impl", None)
 _OPTIONS = set(inspect.signature(_record).parameters) if _record else set()
 _snapshot = torch.cuda.memory._snapshot
 
+_PINNED_TOO = "record_pinned_host_memory"
+HAS_PINNED = _PINNED_TOO in _OPTIONS
+
 Event = dict[str, Any]
+
+
+class PinnedLog(NamedTuple):
+    events: list[Event]
+    level: int
+    """The bytes in use at its end."""
 
 
 class Log(NamedTuple):
@@ -35,6 +44,8 @@ class Log(NamedTuple):
     events: dict[int, list[Event]]
     backward_passes: list[BackwardPass]
     gap: str | None = None
+    pinned: PinnedLog | None = None
+    """The host allocator's, if it is whole."""
 
 
 @functools.cache
@@ -70,7 +81,7 @@ class History:
 
     def drain(self, events: int) -> Log:
         """`events` is the most allocations and frees that one device has had since then."""
-        gap, traces = self._gap, []
+        gap, traces, pinned = self._gap, [], None
         if events > MAX_EVENTS:
             gap = f"the allocator's history overflowed its {MAX_EVENTS:,} events"
         elif not (gap or self._recording):
@@ -78,10 +89,11 @@ class History:
         # A trace can use part of a history. The figures cannot, and reading it is slow.
         if self._recording and (self._with_frames or not gap):
             try:
-                traces = snapshot()["device_traces"]
+                taken = snapshot()
+                traces, pinned = taken["device_traces"], None if self._gap else _pinned_log(taken)
             except (AttributeError, KeyError):
                 gap = _NOT_OFFERED
-        log = Log(dict(enumerate(traces)), self._autograd.passes or [], gap)
+        log = Log(dict(enumerate(traces)), self._autograd.passes or [], gap, pinned)
         self.restart(self._wanted, self._with_frames)
         return log
 
@@ -108,6 +120,7 @@ class History:
             "stacks": "python",
             "max_entries": MAX_EVENTS * (1 if lean else _ENTRIES_PER_EVENT) + 1000,
             **({"skip_actions": _ONLY_FOR_TRACES} if lean and on else {}),
+            **({_PINNED_TOO: True} if HAS_PINNED and on else {}),
         }
         self._switching = True
         try:
@@ -138,6 +151,12 @@ class History:
 def snapshot() -> dict[str, Any]:
     taken: dict[str, Any] = _snapshot()
     return taken
+
+
+def _pinned_log(taken: dict[str, Any]) -> PinnedLog | None:
+    if not HAS_PINNED or len(events := taken["host_traces"]) >= MAX_EVENTS:
+        return None
+    return PinnedLog(events, sum(segment["allocated_size"] for segment in taken["host_segments"]))
 
 
 def live_blocks() -> dict[tuple[int, int], int] | None:

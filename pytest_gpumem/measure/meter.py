@@ -174,7 +174,9 @@ class Meter:
         self._outermost, allocator.instance().emptied = section, {}
         at_start = self._probe.clean
         self._collector.after_full_collection = interludes.instance().note_full_collection
-        self._collector.begin(holds_memory=lambda: self._probe.levels_now() != at_start)
+        self._collector.begin(
+            holds_memory=lambda: self._probe.levels_now() != at_start or self._probe.holds_pinned()
+        )
 
     def _needs_full_collection(self, section: OpenSection, start: Levels, left: Levels) -> bool:
         """Garbage among the older objects matters only where a residual is about to count."""

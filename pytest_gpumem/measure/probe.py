@@ -23,9 +23,12 @@ from pytest_gpumem.measure import (
 )
 from pytest_gpumem.measure.allocator import UNUSED, Reading
 from pytest_gpumem.measure.blocks import Move
+from pytest_gpumem.measure.host_use import NO_USE, HostUse
 from pytest_gpumem.measure.interludes import Interludes
+from pytest_gpumem.measure.managed import ManagedGauge
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.non_torch import NonTorchGauge
+from pytest_gpumem.measure.pinned import PinnedGauge
 from pytest_gpumem.measure.replay import Boundary, replay
 from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
 from pytest_gpumem.measure.steps import Step
@@ -50,6 +53,7 @@ class Cut:
     workspace_notes: list[str] = field(default_factory=list)
     """Of interest only to a section that leaves the workspaces out."""
     unknown: dict[str, str] = field(default_factory=dict)
+    host: HostUse = NO_USE
 
 
 class Probe:
@@ -74,6 +78,7 @@ class Probe:
         self._bare = True  # no workspace or pending free was left at the last cut
         self._kept_workspaces: dict[int, set[int]] = {}  # the addresses on each device
         self.non_torch = NonTorchGauge(context_bytes)
+        self._pinned, self._managed = PinnedGauge(), ManagedGauge()
         self.clean: Levels | None = None
         """The last level known to hold no garbage."""
 
@@ -85,6 +90,7 @@ class Probe:
         wanted = measuring and self._owns_history, measuring and needs.trace
         if wanted != (self._recording, self._tracing):
             self._recording, self._tracing = wanted
+            self._pinned.forget_level()
             if self._owns_history:
                 self._history.restart(*wanted)
                 self._note_history_start()
@@ -121,6 +127,7 @@ class Probe:
             self._autograd.wait()
         start, settling = self._last, Settling(self._take(), self._take)
         moved = _counts(settling.readings) != _counts(start)
+        self._pinned.look()
         if settle:
             self._settle(settling, moved, clean if collect else None, collect and thorough)
         if settle and empty_cache:
@@ -136,6 +143,7 @@ class Probe:
         else:
             self._at_rest &= not settle and _counts(start) == _counts(now)
         self._add_steps(cut, start, settling)
+        self._add_host(cut, settle)
         return cut
 
     def levels(self) -> dict[int, int]:
@@ -187,7 +195,13 @@ class Probe:
 
     def at_rest(self) -> bool:
         """Whether settling would be in vain, since nothing has happened after the last time."""
-        return self._at_rest and self.activity() == _counts(self._last)
+        self._pinned.look()
+        is_still = self._at_rest and not self._pinned.has_moved
+        return is_still and self.activity() == _counts(self._last)
+
+    def holds_pinned(self) -> bool:
+        self._pinned.look()
+        return self._pinned.is_held
 
     @property
     def _owns_history(self) -> bool:
@@ -219,8 +233,8 @@ class Probe:
         if moved or not self._bare:
             settling.drain_streams()
             settling.free_workspaces()
-        levels = levels_of(settling.readings)
-        if not (callable(thorough) and levels):
+        levels, pins = levels_of(settling.readings), self._pinned.is_held
+        if not (callable(thorough) and (levels or pins)):
             return
 
         def collect_older() -> None:
@@ -228,11 +242,16 @@ class Probe:
                 self._collector.collect_all()
 
         had_graph, has_worked = self._workspaces.held_by_graph, moved or not self._at_rest
-        if self._guest and levels != clean:
+        is_cheap = self._collector.is_cheap and not self._guest
+        if self._guest and pins:
+            settling.collect(clean, collector.collect)
+        elif self._guest and levels != clean:
             settling.collect(clean, partial(collector.collect, 0), collector.collect)
         # New garbage can hide behind older memory that was freed, so look whenever it is cheap.
-        elif levels != clean or (has_worked and self._collector.is_cheap and not self._guest):
+        elif levels != clean or pins or (has_worked and is_cheap):
             settling.collect(clean, self._collector.collect_recent, collect_older)
+        if pins:
+            self._pinned.look()
         if had_graph and not self._workspaces.held_by_graph:
             settling.free_workspaces()
 
@@ -275,6 +294,13 @@ class Probe:
                     self._replay(cut, replayed, device, counts, settling, pauses.get(device))
             if settling.workspaces:
                 self._kept_workspaces.pop(device, None)
+
+    def _add_host(self, cut: Cut, settle: bool) -> None:
+        log = cut.log
+        if log is None and self._recording and self._pinned.needs_history:
+            log = self._history.drain(0)
+            self._note_history_start()
+        cut.host = self._managed.take(self._pinned.take(log, settle, cut.unknown), cut.unknown)
 
     def _make_do(
         self, cut: Cut, gap: str, device: int, settling: Settling, pauses: Interludes | None

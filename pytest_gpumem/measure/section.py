@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.measure.blocks import Block, Key, Move, OwnBlocks
 from pytest_gpumem.measure.children.totals import Accounts, Contribution, Process
 from pytest_gpumem.measure.children.traces import ChildTraces
+from pytest_gpumem.measure.host_use import NO_TIME, NO_USE, HostUse
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.probe import Cut
 from pytest_gpumem.measure.steps import Step, Tally
@@ -17,6 +18,15 @@ from pytest_gpumem.measure.trace import Trace
 
 Seen = dict[tuple[Process | None, int], tuple[list[Move], list[Block | None]]]
 """The moves of each process on each device, with their blocks. None stands for this process."""
+
+TIMED = (
+    "pinned depends on how far a DataLoader's thread or the GPU had got; baselines leave it out, "
+    "and max_pinned does not"
+)
+MANAGED = (
+    "{} of unified memory, such as a paged optimizer's state, is in neither peak nor total; "
+    "max_managed limits it"
+)
 
 
 @dataclass(eq=False)
@@ -29,7 +39,8 @@ class OpenSection:
     paused: list[OpenSection] = field(default_factory=list)
     """The sections that wait for this one to end, and are charged nothing meanwhile."""
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    """Of all processes together."""
+    """Of all processes together, as is the next."""
+    host: HostUse = NO_TIME
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     unknown: dict[str, str] = field(default_factory=dict)
     """Why each figure that could not be had is missing."""
@@ -68,6 +79,7 @@ class OpenSection:
         for device, step in self._with_children(own, contributions).items():
             self._draw(device, step, start, end)
             self.tallies[device].add(step)
+        self._add_host(cut.host, contributions)
 
     def adopt(self, block: Block) -> None:
         """Take a block for its own that no history showed it allocate."""
@@ -79,6 +91,7 @@ class OpenSection:
         if self._accounts:
             for device, step in self._with_children({}, gone).items():
                 self.tallies[device].add(step)
+            self._add_host(NO_USE, gone)
 
     def level_in_this_process(self, device: int) -> int:
         """How far this process's own level has moved."""
@@ -88,7 +101,11 @@ class OpenSection:
         """Bring the measurement up to date."""
         measurement = self.measurement
         measurement.ended, measurement.pending = now, False
-        measurement.devices = {d: tally.figures(self.unknown) for d, tally in self.tallies.items()}
+        measurement.devices = {
+            d: tally.figures(self.unknown, self.host) for d, tally in self.tallies.items()
+        }
+        if self.host.is_timed and self.host.pinned_rise >= MiB:
+            self.notes[TIMED] = None
         measurement.processes = self._accounts.figures() if self._accounts else []
         measurement.unknown = dict(self.unknown)
         measurement.own_blocks = {}
@@ -103,6 +120,11 @@ class OpenSection:
         measurement.notes = [
             *self.notes,
             *(self._accounts.notes() if self._accounts else []),
+            *(
+                [MANAGED.format(format_size(managed))]
+                if (managed := self.host.managed_rise)
+                else []
+            ),
             *(
                 f"the peak on cuda:{device} is a sum of separate peaks, which need not coincide"
                 for device, summed in self._summed.items()
@@ -151,12 +173,16 @@ class OpenSection:
             return own
         if self._child_traces:
             self._child_traces.add(contributions)
-        self._accounts = self._accounts or Accounts(self.tallies)
+        self._accounts = self._accounts or Accounts(self.tallies, self.host)
         together = self._accounts.add(own, contributions)
         for device, (step, summed) in together.items():
             if self.tallies[device].level + step.rise > self.tallies[device].peak:
                 self._summed[device] = summed
         return {device: step for device, (step, _) in together.items()}
+
+    def _add_host(self, own: HostUse, contributions: list[Contribution]) -> None:
+        together = self._accounts.add_host(own, contributions) if self._accounts else own
+        self.host = self.host.then(together)
 
     def _draw(self, device: int, step: Step, start: float, end: float) -> None:
         level = self.tallies[device].level

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, Figures
+from pytest_gpumem.measure.host_use import NO_USE, HostUse
 
 
 @dataclass
@@ -120,12 +121,15 @@ class Tally:
             workspaces=self.workspaces,
         )
 
-    def figures(self, unknown: dict[str, str]) -> Figures:
+    def figures(self, unknown: dict[str, str], host: HostUse = NO_USE) -> Figures:
         if "peak" in unknown:
             return Figures()
         steady = {"peak": self.steady_peak, "own_peak": self.own_steady_peak}
         if self.beside_workspace is not None:
             steady[BESIDE_WORKSPACE] = self.beside_workspace
+        if host.is_timed:
+            steady |= dict.fromkeys(host.unsteady, 0)
+        pinned, pinned_residual, managed = host.figures(unknown)
         return Figures(
             peak=self.peak,
             residual=None if "residual" in unknown else self.level,
@@ -136,4 +140,7 @@ class Tally:
             in_use=self.in_use,
             own_peak=self.own_peak,
             steady=steady,
+            pinned=pinned,
+            pinned_residual=pinned_residual,
+            managed=managed,
         )

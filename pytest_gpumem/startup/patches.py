@@ -135,6 +135,17 @@ PEAK_COUNTERS = Patch(
 )
 """torch has one allocator, whose counters the program and the plugin both read and reset."""
 
+HOST_MEMORY = Patch(
+    "torch._C._host_emptyCache",
+    "torch._C._accelerator_emptyHostCache",
+    "torch._C._cuda_resetAccumulatedHostMemoryStats",
+    "torch._C._cudart.cudaHostRegister",
+    "torch._C._cudart.cudaHostUnregister",
+    "torch.utils.data._utils.pin_memory._pin_memory_loop",
+    "bitsandbytes.functional.get_paged",
+)
+"""These lock, release or allocate pinned and unified memory where no counter would show it."""
+
 GRAPHS = Patch(
     "torch.cuda.CUDAGraph.capture_begin",
     "torch.cuda.CUDAGraph.capture_end",
@@ -178,6 +189,7 @@ WAITING = Patch("sys.meta_path", "torch.cuda._queued_calls")
 
 MEASURING = [
     PEAK_COUNTERS,
+    HOST_MEMORY,
     GRAPHS,
     HISTORY,
     BACKWARD_PASSES,

@@ -159,6 +159,7 @@ class _Agent:
         cut = self._probe.cut(collect=False, settle=settle)
         if wanted and not settle and (self._needs().peak_without_workspaces or self._needs().trace):
             cut.notes.append(BUSY)
+        cut.unknown.pop("pinned_residual", None)  # whatever it holds is about to be given back
         self._report(cut, at_rest=True, last=True)
 
     def _report(self, cut: Cut, at_rest: bool, last: bool) -> None:
@@ -174,6 +175,7 @@ class _Agent:
                 "moves": {_uuids()[device]: moves for device, moves in cut.moves.items()},
                 "notes": [*cut.notes, *cut.workspace_notes, *startup.take_notes()],
                 "unknown": cut.unknown,
+                "host": cut.host,
                 "logs": [traces.pack(cut.log, _uuids())] if cut.log and self._needs().trace else [],
                 "last": last,
             }

@@ -12,6 +12,7 @@ from pytest_gpumem.measure.children import wire
 from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.clock import now
+from pytest_gpumem.measure.host_use import NO_TIME, NO_USE, HostUse
 from pytest_gpumem.measure.measurement import ChildPhase, Measurement
 from pytest_gpumem.measure.steps import Step, Tally
 
@@ -32,6 +33,7 @@ class Child:
         self._moves: defaultdict[str, list[Move]] = defaultdict(list)
         self._phases: list[Message] = []
         self._killed = False
+        self._host = NO_TIME
 
     def take_contribution(self, devices: dict[str, int]) -> Contribution:
         """`devices` gives the parent's number for each card's UUID."""
@@ -45,6 +47,7 @@ class Child:
             name = f"cuda:{devices[uuid]}" if uuid in devices else "another card"
             contribution.notes = [note.replace(f"<{uuid}>", name) for note in contribution.notes]
         contribution.lower_bound = self._killed
+        contribution.host, self._host = NO_USE if self._host.is_empty else self._host, NO_TIME
         for log in self._logs:
             events = {devices[uuid]: log["events"][uuid] for uuid in devices.keys() & log["events"]}
             contribution.logs.append({**log, "events": events})
@@ -117,6 +120,7 @@ class ReportingChild(Child):
         elif "steps" in message:
             self._glance, self._said_goodbye = {}, message["last"]
             self._add(message["steps"])
+            self._host = self._host.then(HostUse(*message["host"]))
             for uuid, moves in message["moves"].items():
                 self._moves[uuid] += [Move(*fields) for fields in moves]
             self._notes += message["notes"]
@@ -142,7 +146,8 @@ class ReportingChild(Child):
             self._notes.append(KILLED)
             if self._glance:
                 self._unknown.setdefault("own_peak", "it ended without warning")
-            self._unknown.setdefault("non_torch", "it ended without warning")
+            for figure in ("non_torch", "pinned", "managed"):
+                self._unknown.setdefault(figure, "it ended without warning")
 
 
 def _phase_of(message: Message, devices: dict[str, int]) -> ChildPhase:

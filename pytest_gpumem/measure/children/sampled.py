@@ -10,6 +10,7 @@ from pytest_gpumem.measure.children import naming, procfs, tree
 from pytest_gpumem.measure.children.child import Child
 from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.clock import now
+from pytest_gpumem.measure.host_use import HOST_FIGURES
 from pytest_gpumem.measure.steps import Step
 
 SAMPLED = "it was sampled through NVML, so its figures are a lower bound"
@@ -59,6 +60,7 @@ class SampledChild(Child):
     def take_contribution(self, devices: dict[str, int]) -> Contribution:
         if any(tally.peak or tally.level for tally in self._tallies.values()):
             self._notes += [SAMPLED] if self._context_bytes else [SAMPLED, WITH_CONTEXT]
+            self._unknown |= dict.fromkeys(HOST_FIGURES, "NVML does not count that")
         return super().take_contribution(devices)
 
     def _without_context(self, used: int) -> int:

@@ -7,13 +7,16 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpumem.measure.blocks import Move
+from pytest_gpumem.measure.host_use import NO_TIME, NO_USE, HostUse
 from pytest_gpumem.measure.measurement import ChildPhase, ProcessFigures
 from pytest_gpumem.measure.steps import Step, Tally
+
+_Use = TypeVar("_Use", Step, HostUse)
 
 
 @dataclass(eq=False)
@@ -40,6 +43,7 @@ class Contribution:
     phases: list[ChildPhase] = field(default_factory=list)
     logs: list[dict[str, Any]] = field(default_factory=list)
     """While tracing: its allocator's history, as `traces.pack` made it."""
+    host: HostUse = NO_USE
 
 
 @dataclass
@@ -47,6 +51,7 @@ class _Account:
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
     notes: dict[str, None] = field(default_factory=dict)
     unknown: dict[str, str] = field(default_factory=dict)
+    host: HostUse = NO_TIME
 
 
 class _Life(NamedTuple):
@@ -58,11 +63,12 @@ class _Life(NamedTuple):
 class Accounts:
     """One section's totals for each process, kept from the moment that it meets a child."""
 
-    def __init__(self, own_so_far: dict[int, Tally]) -> None:
+    def __init__(self, own_so_far: dict[int, Tally], own_host: HostUse = NO_TIME) -> None:
         self._self = Process(os.getpid(), "pytest")
         self._accounts: defaultdict[Process, _Account] = defaultdict(_Account)
         self.own = self._accounts[self._self].tallies
         self.own.update({d: dataclasses.replace(tally) for d, tally in own_so_far.items()})
+        self._accounts[self._self].host = own_host
 
     def add(
         self, own: dict[int, Step], contributions: list[Contribution]
@@ -81,13 +87,40 @@ class Accounts:
                 lives[device].append(_Life(contribution.process.started, contribution.ended, step))
         return {device: _together(on_device) for device, on_device in lives.items()}
 
+    def add_host(self, own: HostUse, contributions: list[Contribution]) -> HostUse:
+        """As `add`, for the memory that is on no one card."""
+        lives = []
+        for each in (Contribution(self._self, host=own), *contributions):
+            account, use = self._accounts[each.process], each.host
+            if each.ended != math.inf:
+                use = use._replace(
+                    pinned_change=-account.host.pinned_change,
+                    managed_change=-account.host.managed_change,
+                    ended_loading=False,
+                )
+            account.host = account.host.then(use)
+            lives.append((each.process.started, each.ended, use))
+        uses = [use for _, _, use in lives]
+        return HostUse(
+            _highest(lives, lambda use: use.pinned_rise, lambda use: use.pinned_change)[0],
+            sum(use.pinned_change for use in uses),
+            _highest(lives, lambda use: use.managed_rise, lambda use: use.managed_change)[0],
+            sum(use.managed_change for use in uses),
+            any(use.is_timed for use in uses),
+            any(use.began_loading for use in uses),
+            any(use.ended_loading for use in uses),
+        )
+
     def figures(self) -> list[ProcessFigures]:
         """The processes that have something to show, oldest first; none unless a child has."""
         shown = []
         for process in sorted(self._accounts, key=lambda process: process.started):
             account = self._accounts[process]
-            devices = {d: tally.figures(account.unknown) for d, tally in account.tallies.items()}
-            devices = {d: figures for d, figures in sorted(devices.items()) if figures.moved}
+            tallies = account.tallies.items()
+            devices = {d: tally.figures(account.unknown, account.host) for d, tally in tallies}
+            moved = {d: figures for d, figures in sorted(devices.items()) if figures.moved}
+            uses_host = account.host.pinned_rise or account.host.managed_rise
+            devices = moved or dict(sorted(devices.items())[: 1 if uses_host else 0])
             notes = list(account.notes)
             if why := account.unknown.get("peak"):
                 notes.append(f"not measured: {why}")
@@ -118,6 +151,21 @@ def _is_idle(step: Step) -> bool:
     return dataclasses.replace(step, in_use=False, steady_rise=step.steady or None) == Step()
 
 
+def _highest(
+    lives: Sequence[tuple[float, float, _Use]],
+    rise: Callable[[_Use], int],
+    change: Callable[[_Use], int],
+) -> tuple[int, float]:
+    """The most that the processes can have held at once, and a moment when they all lived."""
+
+    def level_at(moment: float) -> int:
+        begun = ((ended, use) for started, ended, use in lives if started <= moment)
+        return sum(rise(use) if moment <= ended else change(use) for ended, use in begun)
+
+    moments = [started for started, _, _ in lives] + [math.inf]
+    return max((max(level_at(moment), 0), moment) for moment in moments)
+
+
 def _together(lives: list[_Life]) -> tuple[Step, bool]:
     steps = [life.step for life in lives]
     active = [life for life in lives if not _is_idle(life.step)]
@@ -126,14 +174,7 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
         return dataclasses.replace(active[0].step if active else Step(), in_use=in_use), False
 
     def highest(rise: Callable[[Step], int], change: Callable[[Step], int]) -> tuple[int, float]:
-        """The most that the processes can have held at once, and a moment when they all lived."""
-
-        def level_at(moment: float) -> int:
-            begun = (life for life in active if life.started <= moment)
-            return sum(rise(step) if moment <= end else change(step) for _, end, step in begun)
-
-        moments = [life.started for life in active] + [math.inf]
-        return max((max(level_at(moment), 0), moment) for moment in moments)
+        return _highest(active, rise, change)
 
     rise, moment = highest(lambda s: s.rise, lambda s: s.change)
     without, _ = highest(lambda s: s.rise_without_workspaces or 0, lambda s: s.change)

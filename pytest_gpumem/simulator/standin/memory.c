@@ -29,7 +29,21 @@ static size_t cost(size_t size, size_t other_small_bytes) {
     return ROUND_UP(other_small_bytes + ROUND_UP(size, 512), PAGE) - ROUND_UP(other_small_bytes, PAGE);
 }
 
+/* Managed memory is charged to no card. These count from the last gpumem_take_managed. */
+static int64_t managed_rise, managed_change;
+
+/* For measure/managed.py: gives both, and returns whether either has moved. */
+int gpumem_take_managed(int64_t out[2]) {
+    lock();
+    out[0] = managed_rise;
+    out[1] = managed_change;
+    managed_rise = managed_change = 0;
+    unlock();
+    return out[0] || out[1];
+}
+
 static bool charge(struct region region) {
+    if (region.kind == MANAGED && (managed_change += region.size) > managed_rise) managed_rise = managed_change;
     if (region.kind != DEVICE && region.kind != POOLED) return true;
     if (!ledger_charge(card_of(region.device), cost(region.size, small_bytes[region.device]))) return false;
     if (region.size <= MiB) small_bytes[region.device] += ROUND_UP(region.size, 512);
@@ -38,6 +52,7 @@ static bool charge(struct region region) {
 }
 
 static void refund(struct region region) {
+    if (region.kind == MANAGED) managed_change -= region.size;
     if (region.kind != DEVICE && region.kind != POOLED) return;
     if (region.size <= MiB) small_bytes[region.device] -= ROUND_UP(region.size, 512);
     if (region.kind == POOLED) pool_count(region.device, -(int64_t)region.size);

@@ -1,0 +1,73 @@
+"""Unified memory. Neither torch nor NVML counts it, so it is counted where it is allocated."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from pytest_gpumem import startup
+from pytest_gpumem.measure.host_use import NO_USE, HostUse
+from pytest_gpumem.startup import patches
+
+_UNSEEN_ALLOCATORS = ("cupy", "rmm")
+
+
+@functools.cache
+def _instance() -> _Allocations:
+    """The one for this process, until its patches are undone."""
+    patches.HOST_MEMORY.on_undo(_instance.cache_clear)
+    return _Allocations()
+
+
+class _Allocations:
+    def __init__(self) -> None:
+        self.gauges: weakref.WeakSet[ManagedGauge] = weakref.WeakSet()
+        self.of_simulator = _simulators_count()
+        if not self.of_simulator:
+            # Importing bitsandbytes starts CUDA, and so a child's agent, before it has `get_paged`.
+            startup.when_imported("bitsandbytes.optim", self._wrap, until=patches.HOST_MEMORY)
+
+    def catch_up(self) -> None:
+        if self.of_simulator and self.of_simulator(found := (ctypes.c_int64 * 2)()):
+            self._add(rise=found[0], change=found[1])
+
+    def _add(self, rise: int, change: int) -> None:
+        for gauge in self.gauges:
+            gauge.use = gauge.use.then(HostUse(managed_rise=rise, managed_change=change))
+
+    def _wrap(self) -> None:
+        functional = sys.modules.get("bitsandbytes.functional")
+        patches.HOST_MEMORY.wrap(functional, "get_paged", self._program_pages)
+
+    def _program_pages(self, get_paged: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tensor = get_paged(*args, **kwargs)
+        self._add(tensor.nbytes, tensor.nbytes)  # bitsandbytes never frees it
+        return tensor
+
+
+class ManagedGauge:
+    def __init__(self) -> None:
+        self._allocations = _instance()
+        self._allocations.gauges.add(self)
+        self.use = NO_USE
+
+    def take(self, pinned: HostUse, unknown: dict[str, str]) -> HostUse:
+        """`pinned`, with the unified memory since the last call."""
+        self._allocations.catch_up()
+        for name in () if self._allocations.of_simulator else _UNSEEN_ALLOCATORS:
+            if name in sys.modules:
+                unknown["managed"] = f"{name} is imported, and its unified memory cannot be seen"
+        use, self.use = self.use, NO_USE
+        if use is NO_USE:
+            return pinned
+        return pinned._replace(managed_rise=use.managed_rise, managed_change=use.managed_change)
+
+
+def _simulators_count() -> Callable[[object], int] | None:
+    """The stand-in for CUDA sees every library's calls."""
+    loaded = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return getattr(loaded, "gpumem_take_managed", None)

@@ -1,0 +1,192 @@
+"""Page-locked host memory: torch's own, and what is registered through `torch.cuda.cudart()`.
+
+torch's counters of the blocks in use will not do. They wait for the GPU, and in torch 2.11 they
+never fall for a block that an asynchronous copy has read. So the host allocator's history is
+replayed. Where there is none, its cache is emptied at each boundary, and what it locks is counted.
+No counter is ever reset.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_gpumem.measure import cuda_start, devices, history
+from pytest_gpumem.measure.host_use import NO_USE, PINNED, HostUse, replay_pinned
+from pytest_gpumem.startup import patches
+
+_NOT_OFFERED = f"torch {torch.__version__} does not count pinned memory"
+_NOT_EMPTIED = "torch's cache of pinned memory could not be emptied while the GPU was at work"
+_HISTORY_OFF = "the allocator's history was off"
+
+
+class _Counters(NamedTuple):
+    locked: int = 0
+    """Bytes, in use or cached."""
+    in_use: int = 0
+    """Blocks, with those whose free waits for the GPU."""
+    requests: int = 0
+    miscounted: int = 0
+    """With an empty cache, the bytes that torch 2.11 takes for in use and are not."""
+
+
+@functools.cache
+def _instance() -> _HostAllocator:
+    """The one for this process, until its patches are undone."""
+    patches.HOST_MEMORY.on_undo(_instance.cache_clear)
+    return _HostAllocator()
+
+
+class _HostAllocator:
+    def __init__(self) -> None:
+        self.gauges: weakref.WeakSet[PinnedGauge] = weakref.WeakSet()
+        self.registered: dict[int, int] = {}  # sizes by address
+        self.loaders = self.loaders_started = 0
+        self.is_offered = True
+        self._stats: Any = getattr(torch._C, "_cuda_hostMemoryStats", dict)
+        self._calls = 0
+        wrap, cudart = patches.HOST_MEMORY.wrap, getattr(torch._C, "_cudart", None)
+        for name in ("_host_emptyCache", "_accelerator_emptyHostCache"):
+            wrap(torch._C, name, self._program_empties)
+        wrap(torch._C, "_cuda_resetAccumulatedHostMemoryStats", self._program_empties)
+        wrap(cudart, "cudaHostRegister", self._program_registers)
+        wrap(cudart, "cudaHostUnregister", self._program_unregisters)
+        wrap(torch.utils.data._utils.pin_memory, "_pin_memory_loop", self._loader_runs)
+
+    def read(self) -> _Counters:
+        stats = self._stats()
+        try:
+            locked, blocks = stats["allocated_bytes"]["current"], stats["active_requests"]
+        except KeyError:
+            self.is_offered = False
+            return _Counters()
+        return _Counters(
+            locked + sum(self.registered.values()),
+            blocks["current"] + len(self.registered),
+            blocks["allocated"] + self._calls,
+            stats["active_bytes"]["current"] - locked,
+        )
+
+    def _before_fall(self) -> None:
+        """Between these moments, what is locked only rises."""
+        counters = self.read()
+        self._calls += counters.requests + 1  # so that a count which is reset never repeats
+        for gauge in self.gauges:
+            gauge.most_locked = max(gauge.most_locked, counters.locked)
+
+    def _program_empties(self, empty: Callable[[], None]) -> None:
+        self._before_fall()
+        empty()
+
+    def _program_registers(self, register: Callable[..., Any], *args: int) -> Any:
+        if not int(status := register(*args)):
+            address, size, _ = args
+            self.registered[address] = size
+            self._calls += 1
+            for gauge in self.gauges:
+                gauge.registered.add(address)
+        return status
+
+    def _program_unregisters(self, unregister: Callable[[int], Any], address: int) -> Any:
+        self._before_fall()
+        if not int(status := unregister(address)):
+            self.registered.pop(address, None)
+        return status
+
+    def _loader_runs(self, run: Callable[..., None], *args: Any) -> None:
+        self.loaders += 1
+        self.loaders_started += 1
+        try:
+            run(*args)
+        finally:
+            self.loaders -= 1
+
+
+class PinnedGauge:
+    """At each boundary, call `look` and then `take`."""
+
+    def __init__(self) -> None:
+        self._allocator = _instance()
+        self._allocator.gauges.add(self)
+        self.most_locked = 0
+        self.registered: set[int] = set()
+        self._last = self._now = _Counters()
+        self._loaders = self._loaders_started = 0
+        self._cache_was_empty = True
+        self._level: int | None = None  # the bytes in use, if the history has shown them
+        self._replays = False
+        cuda_start.when_started(self._history_begins, until=patches.WAITING)
+
+    def look(self) -> None:
+        self._now = self._allocator.read()
+
+    @property
+    def is_held(self) -> bool:
+        return self._now.in_use > 0
+
+    @property
+    def has_moved(self) -> bool:
+        return self._now != self._last
+
+    @property
+    def needs_history(self) -> bool:
+        """A free that waits for the GPU moves no counter."""
+        return self._replays and (self.has_moved or self.is_held)
+
+    def take(self, log: history.Log | None, settle: bool, unknown: dict[str, str]) -> HostUse:
+        """What has happened since the last call. Adds to `unknown` what cannot be told."""
+        allocator, use = self._allocator, NO_USE
+        if not allocator.is_offered:
+            unknown |= dict.fromkeys(PINNED, _NOT_OFFERED)
+        elif self.needs_history:
+            use = self._replayed(log, unknown)
+        elif self.has_moved or self.is_held:
+            use = self._counted(settle, unknown)
+        if self._loaders or allocator.loaders_started != self._loaders_started:
+            use = use._replace(
+                is_timed=use.is_timed or self._now.requests != self._last.requests,
+                began_loading=self._loaders > 0,
+                ended_loading=allocator.loaders > 0,
+            )
+            self._loaders, self._loaders_started = allocator.loaders, allocator.loaders_started
+        self._last, self.most_locked = self._now, 0
+        self.registered.clear()
+        self._replays = history.HAS_PINNED and devices.has_started()
+        return use
+
+    def forget_level(self) -> None:
+        """The history is about to miss some time."""
+        self._level = None
+
+    def _history_begins(self) -> None:
+        """Memory can be pinned before torch starts CUDA, and so before there is a history."""
+        self._replays = history.HAS_PINNED and self._allocator.read() == self._last
+
+    def _replayed(self, log: history.Log | None, unknown: dict[str, str]) -> HostUse:
+        if log is None or log.pinned is None:
+            unknown |= dict.fromkeys(PINNED, (log and log.gap) or _HISTORY_OFF)
+            self._level = None
+            return NO_USE
+        rise, change = replay_pinned(log.pinned.events, self.registered)
+        # Another thread's events are lost while the history is read. The levels lose nothing.
+        if self._level is not None:
+            change = log.pinned.level - self._level
+        self._level = log.pinned.level
+        return HostUse(max(rise, change), change)
+
+    def _counted(self, settle: bool, unknown: dict[str, str]) -> HostUse:
+        before, rise = self._last, max(self.most_locked, self._now.locked) - self._last.locked
+        if not self._cache_was_empty and self.has_moved:
+            unknown |= dict.fromkeys(PINNED, _NOT_EMPTIED)
+        if settle and devices.empty_host_cache():
+            self.look()
+            self._cache_was_empty = True
+        elif self.has_moved:
+            unknown["pinned_residual"], self._cache_was_empty = _NOT_EMPTIED, False
+        now = self._now
+        waited_for_gpu = self._cache_was_empty and now.miscounted != before.miscounted
+        return HostUse(max(rise, 0), now.locked - before.locked, is_timed=waited_for_gpu)
