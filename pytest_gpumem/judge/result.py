@@ -209,7 +209,7 @@ def _process_data(process: ProcessFigures) -> ProcessData:
 def _baseline_data(record: Record) -> BaselineData:
     sizes = {name: recorded_sizes(record, name)[0] for name in FIGURES if name in record}
     split = _split(next(iter(record["kinds"].get("peak", ())), {}) if "kinds" in record else None)
-    return {**dict.fromkeys(IN_BASELINES), **sizes, **split}  # type: ignore[return-value]
+    return {**dict.fromkeys(IN_BASELINES), **sizes, **split}  # type: ignore[typeddict-item]
 
 
 def _estimate_data(section: Section) -> EstimateData | None:

@@ -54,7 +54,8 @@ def test_files_are_per_model_quant_and_gpu(recorded):
     assert text == json.dumps(document, indent=2, sort_keys=True) + "\n"
     entry = document["tests"]["test_it.py::test_it[nf4]"]["1 gpu"]
     assert (document["format"], entry["peak"]) == (2, 100 * MiB)
-    assert entry["phases"] == {"decode": {"peak": 10 * MiB, "own_peak": 10 * MiB, "residual": 0}}
+    zeros = dict.fromkeys(("residual", "pinned", "pinned_residual"), 0)
+    assert entry["phases"] == {"decode": {"peak": 10 * MiB, "own_peak": 10 * MiB, **zeros}}
 
 
 @pytest.mark.parametrize(
