@@ -162,13 +162,15 @@ def _missing(attempt: Attempt, examination: Examination) -> list[SectionId]:
     """The sections that should have a baseline, and have none."""
     if examination.entry is None:
         return []
+    knows_host = "pinned" in examination.entry  # no more is asked of an older entry
     return [
         section.id
         for section in attempt.sections
         if section.wants_baseline
         and examination.sections[section.id].record is None
         and not examination.sections[section.id].needs_no_record
-        and not (section.out_of_memory or section.idle)
+        and not section.out_of_memory
+        and (not section.idle or (knows_host and section.uses_host))
     ]
 
 
