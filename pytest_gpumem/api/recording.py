@@ -79,7 +79,7 @@ class Recording:
     def set_fixtures(self, measurements: list[Measurement]) -> None:
         # An override has the name of the fixture that it wraps.
         names: dict[str, int] = {}
-        keywords = table.inherited(self.spec.keywords)
+        keywords = table.of_fixtures(self.spec.keywords)
         self.attempt.fixtures = [
             Section(SectionId("fixture", _numbered(each.name, names)), each, keywords)
             for each in measurements

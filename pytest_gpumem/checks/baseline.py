@@ -12,7 +12,7 @@ from pytest_gpumem.checks.limits import unchecked
 from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.checks.shared_state import StateChange
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES, OF_HOST, PEAKS
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, format_size
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, format_size, percentage
 
 _LOOSE_PERCENT = 10
 _FROM_HISTORY = ("own_peak", "pinned", "pinned_residual")
@@ -174,9 +174,8 @@ def _is_news(figure: str, section: Section, record: Record) -> bool:
 
 
 def _regression(subject: str, value: int, recorded: int, allowed: int) -> str:
-    percentage = f" ({(value - recorded) / recorded:+.1%})" if recorded else ""
     return (
-        f"{subject} rose by {format_size(value - recorded)}{percentage}: "
+        f"{subject} rose by {format_size(value - recorded)}{percentage(value, recorded)}: "
         f"it is {format_exact(value)}, its baseline is {format_exact(recorded)} "
         f"and the tolerance is {format_size(allowed)}.\n{_IF_INTENDED} and commit the change."
     )

@@ -21,7 +21,7 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
             section.id,
             f"{section.subject(figure, device)} is {format_exact(value)}, "
             f"above {check} of {format_exact(limit)} by {format_size(value - limit)}.\n"
-            f"{FIGURES[figure].advice}, or raise {check}.",
+            f"{_older_part(figure, section, device)}{FIGURES[figure].advice}, or raise {check}.",
             figure,
             device,
         )
@@ -29,6 +29,17 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
         if value > limit
     ]
     return failed(*failures) if failures else PASSED
+
+
+def _older_part(figure: str, section: Section, device: int) -> str:
+    figures = section.measurement.devices[device]
+    older = (figures.total or 0) - (figures.peak or 0) if FIGURES[figure].from_zero else 0
+    if older <= 0:
+        return ""
+    holders = "wider fixtures, imports or earlier tests"
+    if section.id.kind == "phase":
+        holders = f"the test so far, {holders}"
+    return f"Its peak is {format_size(figures.peak)}; {holders} hold {format_size(older)}.\n"
 
 
 def check_failed_allocations(section: Section) -> Findings:

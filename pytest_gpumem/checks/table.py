@@ -65,6 +65,12 @@ def inherited(keywords: Keywords) -> Keywords:
     return {name: value for name, value in keywords.items() if name in _INHERITED}
 
 
+def of_fixtures(keywords: Keywords) -> Keywords:
+    """A test does not fit a card unless its wider fixtures can be set up there."""
+    kept = _INHERITED | {"max_total"}
+    return {name: value for name, value in keywords.items() if name in kept}
+
+
 def needs_of(keywords: Keywords, expected: Estimate | None) -> Needs:
     """The costly extras that measuring must switch on for these checks."""
     also = keywords.get("also_gate", ()) if keywords.get("baseline", True) else ()

@@ -27,6 +27,8 @@ class Figure:
     """The field of `Needs` that a limit on it switches on."""
     per_device: bool = True
     """Otherwise it belongs to no one card, and every device has the same figure."""
+    from_zero: bool = False
+    """It includes what earlier tests left, so it follows their order and suits no baseline."""
 
 
 def _row(meaning: str, **facts: Any) -> Any:
@@ -35,7 +37,10 @@ def _row(meaning: str, **facts: Any) -> Any:
 
 @dataclass(frozen=True)
 class Figures:
-    """One device's figures, in bytes above the level at the start. None is "not measured"."""
+    """One device's figures, in bytes. None is "not measured".
+
+    All but `total` count from the level at the start.
+    """
 
     peak: int | None = _row(
         "Most memory requested from torch at one moment",
@@ -58,7 +63,7 @@ class Figures:
     )
     reserved: int | None = _row(
         "Highest rise of what torch's allocator holds from the driver",
-        advice="Reuse freed blocks, or try PYTORCH_ALLOC_CONF=expandable_segments:True",
+        advice="Hold less at once, or ask for sizes that freed blocks can serve",
         sites="reserved",
         needs="empty_cache",
     )
@@ -98,6 +103,12 @@ class Figures:
         advice="Allocate less unified memory",
         per_device=False,
     )
+    total: int | None = _row(
+        "Most memory requested from torch at one moment, counted from zero",
+        advice="Hold less at once",
+        sites="peak",
+        from_zero=True,
+    )
 
     @property
     def moved(self) -> bool:
@@ -108,7 +119,7 @@ FIGURES: dict[str, Figure] = {
     row.name: row.metadata["figure"] for row in fields(Figures) if "figure" in row.metadata
 }
 IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.tolerance)
-MAY_ALSO_GATE = tuple(name for name in FIGURES if name not in IN_BASELINES)
+MAY_ALSO_GATE = tuple(name for name, row in FIGURES.items() if not (row.tolerance or row.from_zero))
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
 OF_HOST = tuple(name for name, figure in FIGURES.items() if not figure.per_device)

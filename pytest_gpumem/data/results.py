@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypedDict
 
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, MAY_ALSO_GATE
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.schema import Rule
 
@@ -28,6 +28,7 @@ FreedCounts = Annotated[
     list[Count], Rule("how many were freed, and of how many", lambda pair: len(pair) == 2)
 ]
 TimelineRow = Annotated[list[float], Rule("four numbers", lambda row: len(row) == 4)]
+LevelPair = Annotated[list[int], Rule("two numbers", lambda row: len(row) == 2)]
 
 if TYPE_CHECKING:  # the keys that code names; at run time there is one for each figure
 
@@ -39,6 +40,7 @@ if TYPE_CHECKING:  # the keys that code names; at run time there is one for each
         pinned: int | None
         pinned_residual: int | None
         managed: int | None
+        total: int | None
 
     class BaselineData(TypedDict):
         peak: int | None
@@ -51,7 +53,7 @@ else:
     # The worst device's recorded figures. A baseline may lack all but the residual.
     BaselineData = TypedDict(
         "BaselineData",
-        dict.fromkeys(IN_BASELINES, int | None)
+        dict.fromkeys((*IN_BASELINES, *MAY_ALSO_GATE), int | None)
         | {"residual": int, "kinds": dict[str, int] | None, "modules": dict[str, int] | None},
     )
 
@@ -174,6 +176,16 @@ class FailureData(TypedDict):
     message: str
 
 
+class CardData(TypedDict):
+    """How full a card was at the tightest moment of a test or its fixtures, counted from zero."""
+
+    capacity: int
+    reserved: int
+    room: int  # what neither that, the contexts nor other memory outside torch took
+    lacks_context: bool  # NVML could not tell, so there was at most that much room
+    levels: list[LevelPair]  # for each row of the timeline, the most requested and reserved
+
+
 class Result(SectionData):
     """One test. Its `name` is empty."""
 
@@ -196,6 +208,7 @@ class Result(SectionData):
     sweeps: list[SweepData]
     # Per device, rows of [start in seconds, end in seconds, highest level, level at the end].
     timeline: dict[str, list[TimelineRow]]
+    cards: dict[str, CardData]  # by device, for those with a context
     failures: list[FailureData]
     hints: list[str]
 

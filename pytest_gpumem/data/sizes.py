@@ -55,6 +55,11 @@ def format_exact(size: int) -> str:
     return format_size(size) if abs(size) < KiB else f"{format_size(size)} ({size:,} B)"
 
 
+def percentage(new: int, old: int) -> str:
+    """Such as " (+12.5%)". Nothing for a rise of tenfold or more, where the sizes say it better."""
+    return f" ({(new - old) / old:+.1%})" if old > 0 and abs(new) < 10 * old else ""
+
+
 @dataclass(frozen=True)
 class Allowance:
     """How far a figure may stray: the larger of a size and a percentage of its reference."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 
 from pytest_gpumem.baselines.entries import Record
@@ -76,6 +77,7 @@ def _explained(failure: Failure, measurement: Measurement, record: Record | None
 def _with_trace(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
     if measurement.trace is None or not FIGURES[figure := failure.figure or ""].sites:
         return failure
+    figure = "peak" if figure == "total" else figure
     baseline = record if failure.check == "baseline" else None
     if not (lines := leads.behind(measurement.trace, figure, failure.device, baseline or {})):
         return failure
@@ -114,6 +116,15 @@ def _hints(measurement: Measurement, check: str) -> list[str]:
     if check in ("max_reserved", OUT_OF_MEMORY) and idle >= max(peak // 4, 32 * MiB):
         found.append(
             f"the allocator reserved {format_size(idle)} more than was ever requested at once: "
-            "fragmentation, which PYTORCH_ALLOC_CONF=expandable_segments:True may cure"
+            f"fragmentation{_cure(measurement.allocator_settings)}"
         )
     return found
+
+
+def _cure(settings: str) -> str:
+    given = dict(re.findall(r"(\w+)\s*:\s*(\w+)", settings))
+    if given.get("expandable_segments") != "True":
+        return ", which PYTORCH_ALLOC_CONF=expandable_segments:True may cure"
+    if size := given.get("max_split_size_mb"):
+        return f", to which max_split_size_mb:{size} may add by keeping larger blocks from reuse"
+    return ""

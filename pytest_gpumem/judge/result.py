@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from pytest_gpumem.baselines.entries import Record, recorded_sizes
 from pytest_gpumem.checks.failure import Failure
@@ -16,6 +16,7 @@ from pytest_gpumem.data.figures import (
     BESIDE_WORKSPACE,
     FIGURES,
     IN_BASELINES,
+    MAY_ALSO_GATE,
     OF_HOST,
     PEAKS,
     Figures,
@@ -23,6 +24,7 @@ from pytest_gpumem.data.figures import (
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.results import (
     BaselineData,
+    CardData,
     EstimateData,
     FigureData,
     Outcome,
@@ -35,9 +37,13 @@ from pytest_gpumem.judge.examination import Examined
 from pytest_gpumem.judge.explain import hints_of
 from pytest_gpumem.judge.verdict import Judgement
 from pytest_gpumem.measure.measurement import Measurement, ProcessFigures
+from pytest_gpumem.measure.occupancy import EMPTY
+
+_Row = TypeVar("_Row")
 
 _TIMELINE_ROWS = 200
 _UNEXAMINED = Examined()
+_NOT_RECORDED = dict.fromkeys((*IN_BASELINES, *MAY_ALSO_GATE))
 
 
 class _Split(TypedDict):
@@ -84,6 +90,7 @@ def result_of(
         "fixtures": list(map(data_of, fixtures)),
         "sweeps": attempt.sweeps,
         "timeline": _timeline_of(measurement),
+        "cards": _cards_of(attempt),
         "failures": [failure.to_data() for failure in judgement.failures],
         "hints": hints_of(judgement.failures, attempt),
     }
@@ -158,7 +165,7 @@ def _split(parts: Parts | None) -> _Split:
 def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
     steady = {}
     for name in PEAKS:
-        if plain := measurement.by_device(name):
+        if name in IN_BASELINES and (plain := measurement.by_device(name)):
             sizes = {d: measurement.devices[d].steady.get(name, size) for d, size in plain.items()}
             if sizes != plain:
                 steady[name] = sorted(sizes.values(), reverse=True)
@@ -179,8 +186,6 @@ def _timeline_of(measurement: Measurement) -> dict[str, list[list[float]]]:
     """Each device's rows, with neighbours merged until there are few enough to draw."""
     timeline = {}
     for device, rows in measurement.timeline.items():
-        size = math.ceil(len(rows) / _TIMELINE_ROWS)
-        groups = [rows[index : index + size] for index in range(0, len(rows), size)]
         timeline[str(device)] = [
             [
                 _seconds(group[0][0], measurement.started),
@@ -188,9 +193,32 @@ def _timeline_of(measurement: Measurement) -> dict[str, list[list[float]]]:
                 max(row[2] for row in group),
                 group[-1][3],
             ]
-            for group in groups
+            for group in _few_groups(rows)
         ]
     return timeline
+
+
+def _few_groups(rows: list[_Row]) -> list[list[_Row]]:
+    size = math.ceil(len(rows) / _TIMELINE_ROWS) or 1
+    return [rows[index : index + size] for index in range(0, len(rows), size)]
+
+
+def _cards_of(attempt: Attempt) -> dict[str, CardData]:
+    measurement, cards = attempt.test.measurement, {}
+    for device, capacity in measurement.capacity.items() if measurement.peak is not None else ():
+        most = measurement.occupancy.get(device, EMPTY)
+        for fixture in attempt.fixtures:
+            most = most.then(fixture.measurement.occupancy.get(device, EMPTY))
+        if most.used:
+            groups = _few_groups(measurement.timeline_from_zero.get(device, []))
+            cards[str(device)] = CardData(
+                capacity=capacity,
+                reserved=most.reserved,
+                room=max(capacity - most.used, 0),  # several processes' peaks need not coincide
+                lacks_context=most.lacks_context,
+                levels=[[max(column) for column in zip(*group, strict=True)] for group in groups],
+            )
+    return cards
 
 
 def _seconds(moment: float, origin: float) -> float:
@@ -209,7 +237,7 @@ def _process_data(process: ProcessFigures) -> ProcessData:
 def _baseline_data(record: Record) -> BaselineData:
     sizes = {name: recorded_sizes(record, name)[0] for name in FIGURES if name in record}
     split = _split(next(iter(record["kinds"].get("peak", ())), {}) if "kinds" in record else None)
-    return {**dict.fromkeys(IN_BASELINES), **sizes, **split}  # type: ignore[typeddict-item]
+    return {**_NOT_RECORDED, **sizes, **split}  # type: ignore[typeddict-item]
 
 
 def _estimate_data(section: Section) -> EstimateData | None:

@@ -109,7 +109,13 @@ def _findings(
             return findings
         return replace(findings, unchecked=[], notes=[*findings.notes, f"not measured: {why}"])
     if attempt.completed:
-        found.append(examination.sections[WHOLE_TEST].by_keywords)
+        found.append(of_test := examination.sections[WHOLE_TEST].by_keywords)
+        if "max_total" in attempt.test.keywords and not any(
+            failure.figure == "total" for failure in of_test.failures
+        ):
+            found += [
+                examination.sections[f.id].by_keywords for f in attempt.fixtures if not f.idle
+            ]
         found += _compared(attempt, baseline, policy, examination)
     elif attempt.own_outcome == "skipped":
         found.append(_skipped_for_room(attempt, baseline, policy))

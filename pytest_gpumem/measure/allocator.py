@@ -1,4 +1,4 @@
-"""torch's caching allocator.: its counters.
+"""torch's caching allocator: its counters.
 
 Nothing here initialises CUDA or opens a context.
 """
@@ -26,6 +26,7 @@ DISABLED = "caching_allocator_enable(False) bypasses torch's counters"
 
 _backend = torch.cuda.get_allocator_backend  # bound now, since tests mock it
 _IS_ENABLED = "_cuda_cudaCachingAllocator_is_enabled"
+_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ESSENTIAL_CALLS = ("_cuda_memoryStats", "_cuda_resetPeakMemoryStats")
 
 
@@ -83,6 +84,12 @@ def blind_spot() -> str | None:
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
         return "PYTORCH_NO_CUDA_MEMORY_CACHING bypasses torch's counters; unset it"
     return DISABLED if is_enabled else None
+
+
+def settings() -> str:
+    """What the allocator was last told, at run time or else through the environment."""
+    ask = getattr(torch._C, "_accelerator_getAllocatorSettings", str)
+    return str(ask() or next(filter(None, map(os.environ.get, _SETTINGS)), ""))
 
 
 def free_what_was_lent() -> None:

@@ -99,4 +99,7 @@ def _from_torch() -> list[Card]:
         _init()  # opens no context
     properties = map(_cuda._get_device_properties, range(devices.driver_count()))
     # Before torch 2.5 there is no UUID, and so no way to find a card in NVML.
-    return [Card(p.name, str(getattr(p, "uuid", index))) for index, p in enumerate(properties)]
+    return [
+        Card(p.name, str(getattr(p, "uuid", index)), p.total_memory)
+        for index, p in enumerate(properties)
+    ]

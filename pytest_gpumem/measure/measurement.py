@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.results import TraceData
 from pytest_gpumem.measure.blocks import Block, Key, OwnBlocks
+from pytest_gpumem.measure.occupancy import Occupancy
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ class Measurement:
     trace: TraceData | None = field(default=None, repr=False)
     timeline: dict[int, list[list[float]]] = field(default_factory=dict, repr=False)
     """Per device, rows of start, end, highest level and level at the end."""
+    timeline_from_zero: dict[int, list[list[int]]] = field(default_factory=dict, repr=False)
+    """For each of those rows, the most that was requested and that was reserved."""
+    occupancy: dict[int, Occupancy] = field(default_factory=dict, repr=False)
+    capacity: dict[int, int] = field(default_factory=dict, repr=False)
+    """For a test: each card's memory."""
+    allocator_settings: str = field(default="", repr=False)
+    """Those of the process that reserved the most."""
     failed_allocations: int = field(default=0, repr=False)
     """Allocations that ran out of memory, in any process, and that `peak` therefore lacks."""
     pending: bool = field(default=False, repr=False)
@@ -116,6 +124,8 @@ class Measurement:
         values = self.by_device(figure)
         if not values:
             return None
+        if figure == "total":  # a card that only holds weights must fit too
+            return max(values.values())
         return max([values[d] for d in values if self.devices[d].moved] or values.values())
 
     def by_device(self, figure: str) -> dict[int, int] | None:

@@ -64,6 +64,9 @@ class Meter:
                 self._cut(self._probe.clean, lambda _: thorough, empty_cache=needs.empty_cache)
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
+                if first:
+                    sizes = enumerate(card.memory for card in self._cards_at_start)
+                    measurement.capacity = {device: size for device, size in sizes if size}
                 if first or exclusive:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()

@@ -50,6 +50,10 @@ class NonTorchGauge:
         self._levels[device] = used - reserved
         return None if before is None else used - reserved - before
 
+    def level(self, device: int) -> int | None:
+        """At the last `change`, with the context. None if NVML has not shown it."""
+        return self._levels.get(device)
+
     def context_cost(self, card: Card) -> int | None:
         return self._seen_contexts.get(card.name, self._stated_context)
 

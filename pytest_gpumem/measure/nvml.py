@@ -20,6 +20,7 @@ _NO_FIGURE = (0, 2**64 - 1)  # what some containers give, and what WDDM does
 class Card(NamedTuple):
     name: str
     uuid: str  # without its "GPU-" or "MIG-" prefix, as torch gives it
+    memory: int | None = None  # known from torch alone: NVML's total includes the driver's share
 
 
 @functools.cache

@@ -28,6 +28,7 @@ from pytest_gpumem.measure.interludes import Interludes
 from pytest_gpumem.measure.managed import ManagedGauge
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.non_torch import NonTorchGauge
+from pytest_gpumem.measure.occupancy import Occupancy
 from pytest_gpumem.measure.pinned import PinnedGauge
 from pytest_gpumem.measure.replay import Boundary, replay
 from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
@@ -189,6 +190,10 @@ class Probe:
                 reserved_rise=max(now.reserved_peak - before.reserved, 0),
                 non_torch_change=None,
                 in_use=now.requested_peak > 0,
+                occupancy=Occupancy.of(
+                    now.requested_peak, now.reserved_peak, self.non_torch.level(device)
+                ),
+                allocator_settings=allocator.settings(),
             )
         return steps
 
@@ -283,6 +288,7 @@ class Probe:
         for device, card in enumerate(cards.visible()):
             before, after = start.get(device, UNUSED), self._last.get(device, UNUSED)
             rise = max(after.requested_peak - before.requested, 0)
+            outside_before = self.non_torch.level(device)
             step = cut.steps[device] = Step(
                 rise=rise,
                 rise_without_workspaces=rise,
@@ -309,6 +315,13 @@ class Probe:
                     self._replay(cut, replayed, device, counts, settling, pauses.get(device))
             if settling.workspaces:
                 self._kept_workspaces.pop(device, None)
+            if after is not UNUSED:
+                outside = self.non_torch.level(device)
+                outside = outside and max(outside, outside_before or 0)
+                total = before.requested + step.rise
+                step.occupancy = Occupancy.of(total, after.reserved_peak, outside)
+            if step.reserved_rise:
+                step.allocator_settings = allocator.settings()
 
     def _make_do(
         self, cut: Cut, gap: str, device: int, settling: Settling, pauses: Interludes | None

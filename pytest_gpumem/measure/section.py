@@ -104,7 +104,12 @@ class OpenSection:
         if self.host.is_timed and self.host.pinned_rise >= MiB:
             self.notes[TIMED] = None
         measurement.processes = self._accounts.figures() if self._accounts else []
-        measurement.unknown = dict(self.unknown)
+        measurement.unknown, most_reserved = dict(self.unknown), 0
+        for device, tally in self.tallies.items():
+            measurement.occupancy[device] = tally.occupancy
+            if tally.reserved > most_reserved:
+                measurement.allocator_settings = tally.allocator_settings
+                most_reserved = tally.reserved
         measurement.own_blocks = {}
         for (_, device), own in self._own_blocks.items():
             measurement.own_blocks.setdefault(device, []).append(own)
@@ -194,4 +199,8 @@ class OpenSection:
             self.measurement.timeline.setdefault(device, []).extend(
                 [start + i * width, start + (i + 1) * width, level + top, level + last]
                 for i, (top, last) in enumerate(outline)
+            )
+            total, reserved, _, _ = step.occupancy
+            self.measurement.timeline_from_zero.setdefault(device, []).extend(
+                [min(total - step.rise + top, total), reserved] for top, _ in outline
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, Figures
 from pytest_gpumem.measure.host_use import NO_USE, HostUse
+from pytest_gpumem.measure.occupancy import EMPTY, Occupancy
 
 
 @dataclass
@@ -38,6 +39,13 @@ class Step:
     """The largest that cuBLAS took on each stream."""
     outline: tuple[tuple[int, int], ...] = ()
     """With a trace: the highest and last level in each of some equal slices of its time."""
+    occupancy: Occupancy = EMPTY
+    allocator_settings: str = ""
+    """Those of the process that reserved the most."""
+
+    def __post_init__(self) -> None:
+        if type(self.occupancy) is not Occupancy:  # a list, from a child's JSON
+            self.occupancy = Occupancy(*self.occupancy)
 
     @property
     def steady(self) -> int:
@@ -65,8 +73,13 @@ class Tally:
     own_peak: int | None = 0
     own_steady_peak: int = 0
     workspaces: dict[str, int] = field(default_factory=dict)
+    occupancy: Occupancy = EMPTY
+    allocator_settings: str = ""
 
     def add(self, step: Step) -> None:
+        self.occupancy = self.occupancy.then(step.occupancy)
+        if step.reserved_rise > self.reserved // 2:  # this step reserved much of it
+            self.allocator_settings = step.allocator_settings
         self.steady_peak = max(self.steady_peak, self.level + step.steady)
         if step.rise_beside_workspace is not None:
             highest = self.level + step.rise_beside_workspace
@@ -119,6 +132,8 @@ class Tally:
             own_steady_rise=self.own_steady_peak,
             own_change=self.own_level,
             workspaces=self.workspaces,
+            occupancy=self.occupancy,
+            allocator_settings=self.allocator_settings,
         )
 
     def figures(self, unknown: dict[str, str], host: HostUse = NO_USE) -> Figures:
@@ -143,4 +158,5 @@ class Tally:
             pinned=pinned,
             pinned_residual=pinned_residual,
             managed=managed,
+            total=self.occupancy.requested,
         )

@@ -5,12 +5,25 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_gpumem.baselines.layout import SIMULATED
-from pytest_gpumem.data.results import Result, Results, SectionData, Site, Verdict
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data import kinds
+from pytest_gpumem.data.figures import IN_BASELINES, OF_HOST
+from pytest_gpumem.data.results import (
+    CardData,
+    Result,
+    Results,
+    SectionData,
+    Site,
+    Verdict,
+    size_of,
+)
+from pytest_gpumem.data.sizes import format_size, percentage
 
 VERDICTS: tuple[Verdict, ...] = ("failed", "not measured", "no baseline", "passed")  # worst first
+
+_OUTSIDE = "went to contexts and other libraries"
 
 
 @dataclass(frozen=True)
@@ -81,13 +94,73 @@ def change(new: int | None, old: int | None) -> str:
         return ""
     if new == old:
         return "no change"
-    size = ("+" if new > old else "-") + format_size(abs(new - old))
-    return f"{size} ({(new - old) / old:+.1%})" if old > 0 else size
+    return signed(new - old) + percentage(new, old)
+
+
+def signed(size: int) -> str:
+    return ("+" if size > 0 else "") + format_size(size)
+
+
+def gated_figures(section: SectionData) -> list[str]:
+    """Pinned memory that depends on timing has a steady figure, and is not compared."""
+    timed = section["steady"].keys() & OF_HOST
+    return [name for name in (*IN_BASELINES, *section["also_gate"]) if name not in timed]
+
+
+def other_change(section: SectionData) -> str:
+    """For a row whose peak has not moved: the gated figure that rose most, or else fell most."""
+    changes = [
+        (max(now, 0) - recorded, name)
+        for name in gated_figures(section)
+        if (now := size_of(section, name)) is not None
+        and (recorded := size_of(section["baseline"] or {}, name)) is not None
+    ]
+    by, name = max(changes, key=lambda each: (each[0] > 0, abs(each[0])), default=(0, ""))
+    return f"{name} {signed(by)}" if by else ""
 
 
 def against_baseline(section: SectionData) -> str:
-    baseline = section["baseline"]
-    return change(section["peak"], baseline["peak"]) if baseline else ""
+    if not (baseline := section["baseline"]):
+        return ""
+    other = other_change(section) if section["peak"] == baseline["peak"] else ""
+    return other or change(section["peak"], baseline["peak"])
+
+
+def grown_modules(section: SectionData) -> list[tuple[str, int]]:
+    """Largest rise first. Nothing unless this run and the baseline's were both traced."""
+    before = section["baseline"] and section["baseline"]["modules"]
+    if section["modules"] is None or before is None:
+        return []
+    return kinds.grown(section["modules"], before)
+
+
+class Room(NamedTuple):
+    test: Result
+    device: str
+    card: CardData
+
+    @property
+    def left(self) -> str:
+        sizes = f"{format_size(self.card['room'])} of {format_size(self.card['capacity'])}"
+        return "at most " * self.card["lacks_context"] + sizes
+
+    @property
+    def taken(self) -> str:
+        card = self.card
+        outside = format_size(max(card["capacity"] - card["room"] - card["reserved"], 0))
+        rest = "the context is not measured" if card["lacks_context"] else f"{outside} {_OUTSIDE}"
+        return f"torch reserved {format_size(card['reserved'])}, and {rest}"
+
+
+def least_room(tests: list[Result]) -> list[Room]:
+    """The tightest moment on each kind of card. Tests inherit the cache of the one that filled it,
+    so of those that tie, it is the one that asked for the most."""
+    rooms = [Room(test, device, card) for test in tests for device, card in test["cards"].items()]
+    rooms.sort(key=lambda room: (room.card["room"], -(room.test["total"] or 0)))
+    tightest: dict[str | None, Room] = {}
+    for room in rooms:
+        tightest.setdefault(room.test["gpu"], room)
+    return list(tightest.values())
 
 
 def location(site: Site) -> str:

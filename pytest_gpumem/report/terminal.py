@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from pytest_gpumem.baselines.update import some_of
-from pytest_gpumem.data.results import Result, SectionData
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data.results import FigureData, Result, SectionData, size_of
+from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.report import overview
 
 _TESTS_SHOWN = 30
 _PHASES_SHOWN = 12
 _WIDEST_NAME = 80
-_HEADINGS = ("test", "peak", "vs baseline", "residual", "non-torch", "verdict")
+_ALWAYS = ("residual", "non_torch")
 
 Row = tuple[str, ...]
 
@@ -23,14 +23,20 @@ def title(tests: list[Result]) -> str:
 
 
 def summary_lines(tests: list[Result], everything: bool = False) -> list[str]:
-    """The table, then the notes, then the breaches."""
+    """The table, the room left on the card, the notes, then the breaches."""
     if not tests:
         return []
     shown = tests if everything else _most_telling(tests)
-    rows = [_HEADINGS, *(row for test in shown for row in _test_rows(test, everything))]
-    lines = _align([*rows, *_fixture_rows(shown)])
+    columns = _columns(shown)
+    headings = ("test", "peak", "vs baseline", *(n.replace("_", "-") for n in columns), "verdict")
+    rows = [headings, *(row for test in shown for row in _test_rows(test, everything, columns))]
+    lines = _align([*rows, *_fixture_rows(shown, columns)])
     if hidden := len(tests) - len(shown):
         lines.append(f"... and {hidden} with smaller peaks; -v lists them")
+    lines += [
+        f"least room: {room.left} on cuda:{room.device}, in {room.test['nodeid']}; {room.taken}"
+        for room in overview.least_room(tests)
+    ]
     return [*lines, *_notes(tests, everything), *_breaches(tests)]
 
 
@@ -57,17 +63,29 @@ def _most_telling(tests: list[Result]) -> list[Result]:
     ]
 
 
-def _test_rows(test: Result, everything: bool) -> list[Row]:
+def _columns(tests: list[Result]) -> Row:
+    """Those after the peak. Most suites have nothing to show in the last three."""
+    sections = [section for test in tests for section in (test, *test["fixtures"])]
+    has_news = {
+        "total": any((test["total"] or 0) - (test["peak"] or 0) >= MiB for test in tests),
+        "pinned": any(section["pinned"] for section in sections),
+        "managed": any(section["managed"] for section in sections),
+    }
+    return (*_ALWAYS, *(name for name in has_news if has_news[name]))
+
+
+def _test_rows(test: Result, everything: bool, columns: Row) -> list[Row]:
     failed = {failure["phase"] for failure in test["failures"]}
     outcome = f" ({test['outcome']})" if test["outcome"] in ("xfailed", "skipped") else ""
-    rows = _section_rows(test, test["nodeid"], test["verdict"] + outcome, "")
+    rows = _section_rows(test, test["nodeid"], test["verdict"] + outcome, "", columns)
     for number, phase in enumerate(test["phases"]):
         if everything or number < _PHASES_SHOWN or phase["name"] in failed:
-            rows += _section_rows(phase, phase["name"], "failed" * (phase["name"] in failed), "  ")
+            verdict = "failed" * (phase["name"] in failed)
+            rows += _section_rows(phase, phase["name"], verdict, "  ", columns)
     return rows
 
 
-def _fixture_rows(tests: list[Result]) -> list[Row]:
+def _fixture_rows(tests: list[Result], columns: Row) -> list[Row]:
     """A fixture is listed by every test that uses it, and shown once."""
     first_users: dict[tuple[object, ...], tuple[SectionData, str, str]] = {}
     for test in tests:
@@ -79,13 +97,20 @@ def _fixture_rows(tests: list[Result]) -> list[Row]:
     return [
         row
         for fixture, user, verdict in first_users.values()
-        for row in _section_rows(fixture, f"fixture {fixture['name']} (of {user})", verdict, "")
+        for row in _section_rows(
+            fixture, f"fixture {fixture['name']} (of {user})", verdict, "", columns
+        )
     ]
 
 
-def _section_rows(section: SectionData, name: str, verdict: str, indent: str) -> list[Row]:
-    peak, residual, non_torch = (format_size(section[k]) for k in ("peak", "residual", "non_torch"))
-    rows: list[Row] = [(indent + name, peak, _change(section), residual, non_torch, verdict)]
+def _section_rows(
+    section: SectionData, name: str, verdict: str, indent: str, columns: Row
+) -> list[Row]:
+    def row(label: str, figures: FigureData, change: str = "", verdict: str = "") -> Row:
+        others = (format_size(size_of(figures, column)) for column in columns)
+        return indent + label, format_size(figures["peak"]), change, *others, verdict
+
+    rows = [row(name, section, _change(section), verdict)]
     breakdown = (
         [("", section["devices"])]
         if sum(bool(d["peak"]) for d in section["devices"].values()) > 1
@@ -97,16 +122,7 @@ def _section_rows(section: SectionData, name: str, verdict: str, indent: str) ->
         ]
     for owner, devices in breakdown:
         rows += [
-            (
-                f"{indent}  {owner}cuda:{index}",
-                format_size(d["peak"]),
-                "",
-                format_size(d["residual"]),
-                format_size(d["non_torch"]),
-                "",
-            )
-            for index, d in devices.items()
-            if d["peak"] or owner
+            row(f"  {owner}cuda:{index}", d) for index, d in devices.items() if d["peak"] or owner
         ]
     return rows
 
@@ -114,9 +130,9 @@ def _section_rows(section: SectionData, name: str, verdict: str, indent: str) ->
 def _change(section: SectionData) -> str:
     recorded = section["baseline"]["peak"] if section["baseline"] else None
     if recorded is None or section["peak"] is None:
-        return "-"
+        return overview.other_change(section) or "-"
     change = section["peak"] - recorded
-    return f"+{format_size(change)}" if change > 0 else format_size(change) if change else "same"
+    return overview.signed(change) if change else overview.other_change(section) or "same"
 
 
 def _align(rows: list[Row]) -> list[str]:

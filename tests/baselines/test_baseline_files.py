@@ -44,14 +44,13 @@ def file(suite):
 def test_another_way_of_saving_reads_the_same(suite, file, save):
     saved = save(file.read_text())
     file.write_bytes(saved)
-    assert suite.run(STRICT).tests["test_it"]["baseline"] == {
+    baseline = suite.run(STRICT).tests["test_it"]["baseline"]
+    assert {name: size for name, size in baseline.items() if size is not None} == {
         "peak": 4 * MiB,
         "own_peak": 4 * MiB,
         "residual": 0,
         "pinned": 0,
         "pinned_residual": 0,
-        "kinds": None,
-        "modules": None,
     }
     suite.run(UPDATE)
     assert file.read_bytes() == saved

@@ -159,7 +159,7 @@ def test_rocm_records_its_own_version_and_settings(monkeypatch):
 def test_a_jetsons_uuid_and_a_name_that_is_no_text_are_read(monkeypatch):
     monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetUUID", lambda _: "a0b1c2d3-e4f5")
     monkeypatch.setattr(nvml.pynvml, "nvmlDeviceGetName", lambda _: b"\xf8\x95".decode())
-    assert nvml.visible_cards("0") == [("a card with an unreadable name", "a0b1c2d3-e4f5")]
+    assert nvml.visible_cards("0") == [nvml.Card("a card with an unreadable name", "a0b1c2d3-e4f5")]
 
 
 def test_gvisors_peer_and_its_lack_of_page_faults_lose_no_child(monkeypatch):

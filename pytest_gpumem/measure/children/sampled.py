@@ -11,6 +11,7 @@ from pytest_gpumem.measure.children.child import Child
 from pytest_gpumem.measure.children.totals import Contribution, Process
 from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.host_use import HOST_FIGURES
+from pytest_gpumem.measure.occupancy import Occupancy
 from pytest_gpumem.measure.steps import Step
 
 SAMPLED = "it was sampled through NVML, so its figures are a lower bound"
@@ -78,6 +79,8 @@ class SampledChild(Child):
             # It is all that there is to limit, so it counts as `peak`; and it is not torch's.
             step = Step(rise, rise, change, non_torch_change=change, in_use=held)
             step.own_rise, step.own_change = rise, max(change, -self._tallies[uuid].own_level)
+            most = max(levels.get(uuid, 0), before.get(uuid, 0))
+            step.occupancy = Occupancy(most, most, most + (self._context_bytes or 0))
             self._tallies[uuid].add(step)
 
 

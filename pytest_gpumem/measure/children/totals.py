@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from pytest_gpumem.measure.blocks import Move
 from pytest_gpumem.measure.host_use import NO_TIME, NO_USE, HostUse
 from pytest_gpumem.measure.measurement import ChildPhase, ProcessFigures
+from pytest_gpumem.measure.occupancy import EMPTY, Occupancy
 from pytest_gpumem.measure.steps import Step, Tally
 
 _Use = TypeVar("_Use", Step, HostUse)
@@ -148,7 +149,8 @@ def _released(step: Step, tally: Tally) -> Step:
 
 
 def _is_idle(step: Step) -> bool:
-    return dataclasses.replace(step, in_use=False, steady_rise=step.steady or None) == Step()
+    moves = dataclasses.replace(step, in_use=False, occupancy=EMPTY, allocator_settings="")
+    return dataclasses.replace(moves, steady_rise=step.steady or None) == Step()
 
 
 def _highest(
@@ -166,12 +168,23 @@ def _highest(
     return max((max(level_at(moment), 0), moment) for moment in moments)
 
 
+def _occupancy(lives: list[_Life]) -> Occupancy:
+    """An idle process takes room too, and one that has ended takes none."""
+    return Occupancy(
+        _highest(lives, lambda step: step.occupancy.requested, lambda _: 0)[0],
+        _highest(lives, lambda step: step.occupancy.reserved, lambda _: 0)[0],
+        _highest(lives, lambda step: step.occupancy.used, lambda _: 0)[0],
+        any(life.step.occupancy.lacks_context for life in lives),
+    )
+
+
 def _together(lives: list[_Life]) -> tuple[Step, bool]:
     steps = [life.step for life in lives]
     active = [life for life in lives if not _is_idle(life.step)]
-    in_use = any(step.in_use for step in steps)
+    in_use, occupancy = any(step.in_use for step in steps), _occupancy(lives)
     if len(active) < 2:
-        return dataclasses.replace(active[0].step if active else Step(), in_use=in_use), False
+        only = active[0].step if active else Step()
+        return dataclasses.replace(only, in_use=in_use, occupancy=occupancy), False
 
     def highest(rise: Callable[[Step], int], change: Callable[[Step], int]) -> tuple[int, float]:
         return _highest(active, rise, change)
@@ -209,6 +222,8 @@ def _together(lives: list[_Life]) -> tuple[Step, bool]:
         own_steady_rise=own_steady,
         own_change=sum(s.own_change for s in steps),
         workspaces={stream: size for s in steps for stream, size in s.workspaces.items()},
+        occupancy=occupancy,
+        allocator_settings=max(steps, key=lambda s: s.reserved_rise).allocator_settings,
     )
     # The sum is certain unless one process rose and another fell back from its highest.
     alive = [step for started, ended, step in active if started <= moment <= ended]
