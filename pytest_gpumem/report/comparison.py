@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem.baselines.traces import grown_sites, routes_by_site, sizes_by_site
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.figures import FIGURES, OF_HOST
 from pytest_gpumem.data.results import OUT_OF_MEMORY, Result, Results, SectionData, Site
 from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.report import overview
@@ -97,16 +97,24 @@ class Pair:
         old, new = self.figures(name)
         return None if old is None or new is None else new - old
 
+    @cached_property
+    def gated(self) -> list[str]:
+        """The figures that baselines would compare in both runs."""
+        first, *others = (overview.gated_figures(s.section) for s in (self.old, self.new) if s)
+        names = (name for name in first if all(name in other for other in others))
+        # Pinned memory is of no one card, and the busiest stands for the whole.
+        return [name for name in names if self.key.rank == 1 or name not in OF_HOST]
+
     @property
     def status(self) -> Status:
         if not (self.old and self.new):
             return "added" if self.new else "removed"
-        rises = [self.rise(name) for name in IN_BASELINES]
+        rises = [self.rise(name) for name in self.gated]
         if any(rise and rise > 0 for rise in rises):
             return "grew"
         # An older release's results have no own_peak, and what was left behind has no peak.
         was_lost = any(
-            old is not None and new is None for old, new in map(self.figures, IN_BASELINES)
+            old is not None and new is None for old, new in map(self.figures, self.gated)
         )
         if was_lost or self.rise("residual") is None:
             return "not measured"
@@ -126,7 +134,7 @@ class Pair:
         """Whether a figure rose by more than `allowance`, or was known and no longer is."""
         return self.new is not None and any(
             old is not None and (new is None or new - old > allowance.of(old))
-            for old, new in map(self.figures, IN_BASELINES)
+            for old, new in map(self.figures, self.gated)
         )
 
     def grown_sites(self) -> list[tuple[int, Site]]:
@@ -134,7 +142,8 @@ class Pair:
         old, new = (side.section["trace"] if side else None for side in (self.old, self.new))
         if not (old and new):
             return []
-        name = max(IN_BASELINES, key=lambda name: self.rise(name) or 0)
+        traced = (name for name in self.gated if FIGURES[name].sites)
+        name = max(traced, key=lambda name: self.rise(name) or 0)
         before, after = (trace[FIGURES[name].sites or "peak"] for trace in (old, new))
         grown = grown_sites(after, sizes_by_site(before), routes_by_site(before))
         return [(rise, site) for rise, site in grown if rise > grown[0][0] // 100]
@@ -161,7 +170,7 @@ def compare(old: Results, new: Results) -> Comparison:
     pairs.sort(
         key=lambda pair: (
             STATUSES.index(pair.status),
-            -max(abs(pair.rise(name) or 0) for name in IN_BASELINES),
+            -max(abs(pair.rise(name) or 0) for name in pair.gated),
             pair.label,
         )
     )

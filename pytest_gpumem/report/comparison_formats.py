@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.figures import FIGURES, OF_HOST
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import markup, overview
 from pytest_gpumem.report.comparison import STATUSES, Comparison, Pair
@@ -22,7 +22,7 @@ def as_text(comparison: Comparison) -> str:
     ]
     for pair in _changed(comparison):
         lines += ["", f"{pair.status}: {pair.label}" + (f" ({pair.remark})" if pair.remark else "")]
-        lines += [f"    {name:<9} {_movement(pair, name)}" for name in IN_BASELINES]
+        lines += [f"    {name:<9} {_movement(pair, name)}" for name in _shown([pair])]
         lines += [f"    {site}" for site in _sites(pair)]
     lines += ["", _totals(comparison)]
     return "\n".join(map(one_line, lines)).lstrip("\n") + "\n"
@@ -38,13 +38,14 @@ def as_markdown(comparison: Comparison) -> str:
         ]
         parts.append("\n".join([head, *markup.fitting(rows, markup.MAX_SIZE // 50, "rows")]))
     if changed := _changed(comparison):
-        head = markup.header(["Change", "Test", *map(str.capitalize, IN_BASELINES)], text_columns=2)
+        shown = _shown(changed)
+        head = markup.header(["Change", "Test", *map(str.capitalize, shown)], text_columns=2)
         rows = [
             markup.row(
                 [
                     pair.status + (f" ({pair.remark})" if pair.remark else ""),
                     "<br>".join(map(code, [pair.label, *_sites(pair)])),
-                    *(_movement(pair, name, arrow="→", gap="<br>") for name in IN_BASELINES),
+                    *(_movement(pair, name, arrow="→", gap="<br>") for name in shown),
                 ]
             )
             for pair in changed
@@ -75,6 +76,12 @@ def _record(pair: Pair) -> dict[str, Any]:
 
 def _changed(comparison: Comparison) -> list[Pair]:
     return [pair for pair in comparison.pairs if pair.status != "same"]
+
+
+def _shown(pairs: list[Pair]) -> list[str]:
+    """The gated figures. Few tests use pinned or unified memory."""
+    used = {n for pair in pairs for n in pair.gated if n not in OF_HOST or any(pair.figures(n))}
+    return [name for name in FIGURES if name in used]
 
 
 def _movement(pair: Pair, name: str, arrow: str = "->", gap: str = "  ") -> str:

@@ -9,22 +9,27 @@ from typing import Any, Literal
 import pandas as pd
 
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
+from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData, size_of
 from pytest_gpumem.report.files import read_results
 
-Rows = Literal["tests", "phases", "devices"]
+Rows = Literal["tests", "phases", "devices", "modules"]
 _Row = dict[str, Any]
 
 _SIZES = dict.fromkeys(FIGURES, "Int64")
 _TEST = dict.fromkeys(("nodeid", "model", "quant", "gpu", "verdict"), "string")
 _SECTION = _SIZES | dict.fromkeys([*(f"baseline_{n}" for n in IN_BASELINES), "estimate"], "Int64")
+_KINDS = dict.fromkeys([*KINDS, *(f"baseline_{kind}" for kind in KINDS)], "Int64")
 _REMARKS = {"failed_checks": "string", "notes": "string"}
 _COLUMNS = {
     "tests": _TEST
     | _SECTION
     | {"outcome": "string", "gated": "boolean", "gpus_used": "Int64"}
-    | _REMARKS,
-    "phases": _TEST | {"phase": "string"} | _SECTION | _REMARKS,
+    | _REMARKS
+    | _KINDS
+    | {"room": "Int64"},
+    "phases": _TEST | {"phase": "string"} | _SECTION | _REMARKS | _KINDS,
+    "modules": _TEST | {"phase": "string", "module": "string", "peak": "Int64", "baseline_peak": "Int64"},
     "devices": _TEST | {"phase": "string", "device": "string"} | _SIZES,
 }
 
@@ -32,7 +37,8 @@ _COLUMNS = {
 def load_results(*paths: str | os.PathLike[str], rows: Rows = "tests") -> pd.DataFrame:
     """Return files written by `--gpumem-json` as one table.
 
-    It has a row for each test, for each phase, or for each device of each test and phase.
+    It has a row for each test, for each phase, or for each device or module of each test and
+    phase. The kinds of memory and the modules are known for traced runs.
     Sizes are bytes in `Int64` columns, where "not measured" is `pandas.NA`.
     """
     return to_frame(read_results(*paths), rows)
@@ -84,10 +90,35 @@ def _section_row(test: Result, section: SectionData) -> _Row:
         **section,
         "phase": None if section is test else section["name"],
         **{f"baseline_{name}": size_of(baseline or {}, name) for name in IN_BASELINES},
+        **_by_kind("", section["kinds"]),
+        **_by_kind("baseline_", baseline["kinds"] if baseline else None),
+        "room": _room(test),
         "estimate": estimate["peak"] if estimate else None,
         "failed_checks": ", ".join(dict.fromkeys(checks)),
         "notes": "; ".join(section["notes"]),
     }
+
+
+def _room(test: Result) -> int | None:
+    """A table has no place to mark an upper bound."""
+    cards = test["cards"].values()
+    rooms = [] if any(card["lacks_context"] for card in cards) else [c["room"] for c in cards]
+    return min(rooms, default=None)
+
+
+def _by_kind(prefix: str, sizes: Mapping[str, int] | None) -> _Row:
+    return {prefix + kind: None if sizes is None else sizes.get(kind, 0) for kind in KINDS}
+
+
+def _module_rows(test: Result) -> Iterator[_Row]:
+    for section in (test, *test["phases"]):
+        if (now := section["modules"]) is None:
+            continue
+        before = section["baseline"]["modules"] if section["baseline"] else None
+        row = _section_row(test, section)
+        for module in now | (before or {}):
+            recorded = None if before is None else before.get(module, 0)
+            yield {**row, "module": module, "peak": now.get(module, 0), "baseline_peak": recorded}
 
 
 def _device_rows(test: Result) -> Iterator[_Row]:
@@ -100,4 +131,5 @@ _ROWS: dict[Rows, Callable[[Result], Iterator[_Row] | list[_Row]]] = {
     "tests": lambda test: [_section_row(test, test)],
     "phases": lambda test: [_section_row(test, phase) for phase in test["phases"]],
     "devices": _device_rows,
+    "modules": _module_rows,
 }

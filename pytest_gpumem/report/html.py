@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from importlib.resources import files
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.data.results import Results
+from pytest_gpumem.data.kinds import KINDS
+from pytest_gpumem.data.results import Result, Results, SectionData
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
 
@@ -26,8 +28,12 @@ def render(results: Results) -> str:
     return environment.from_string(_asset("page.html")).render(
         overview=overview,
         tests=tests,
-        data=[{**test, "remark": overview.outcome_remark(test)} for test in tests],
-        figures={name: figure.meaning for name, figure in FIGURES.items()},
+        data=list(map(_test_data, tests)),
+        figures={
+            name: {"meaning": figure.meaning, "ofHost": not figure.per_device}
+            for name, figure in FIGURES.items()
+        },
+        kinds=KINDS,
         grid=overview.model_grid(tests),
         cards=overview.cards(tests),
         simulated=overview.simulation_notice(tests),
@@ -35,6 +41,26 @@ def render(results: Results) -> str:
         asset=lambda name: Markup(_asset(name)),
         plotly=Markup(get_plotlyjs()),
     )
+
+
+def _test_data(test: Result) -> dict[str, Any]:
+    """With the words that the other reports use, so that the page cannot disagree with them."""
+    fullest = [
+        {"device": room.device, "text": f"{room.left} left at the tightest moment: {room.taken}"}
+        for room in overview.least_room([test])
+    ]
+    return {
+        **_section_data(test),
+        "phases": list(map(_section_data, test["phases"])),
+        "fixtures": list(map(_section_data, test["fixtures"])),
+        "remark": overview.outcome_remark(test),
+        "fullest": fullest[0] if fullest else None,
+    }
+
+
+def _section_data(section: SectionData) -> dict[str, Any]:
+    grown = [module for module, _ in overview.grown_modules(section)]
+    return {**section, "change": overview.against_baseline(section), "grown": grown}
 
 
 def _asset(name: str) -> str:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData, Site, TraceData
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
 from pytest_gpumem.report.markup import MAX_SIZE, block, code, fitting, header, row, size
+from pytest_gpumem.report.overview import signed
 
 _ICONS = {"failed": "❌", "not measured": "⚪", "no baseline": "🟡", "passed": "✅"}
 _MOST_QUANTS = 24
 _MOST_PHASES = 20
 _MOST_SITES = 5
+_MOST_MODULES = 3
+_MOST_CARDS = 16
 
 
 def render(results: Results) -> str:
@@ -33,6 +37,8 @@ def _headline(tests: list[Result]) -> str:
     )
     if broken := sum(t["outcome"] == "failed" and not t["failures"] for t in tests):
         text += f" **{broken:,} failed for a reason other than memory.**"
+    for room in overview.least_room(tests)[:_MOST_CARDS]:
+        text += f"\n\nLeast room: {room.left}, in {code(room.test['nodeid'])}; {room.taken}."
     if notice := overview.simulation_notice(tests):
         text += f"\n\n> {notice}"
     return text
@@ -54,11 +60,31 @@ def _failure(test: Result) -> str:
         " · ".join(filter(None, facts)),
         block("\n\n".join([messages, *hints])),
     ]
+    if line := _parts_and_room(test):
+        parts.append(line)
     if (trace := test["trace"]) and (sites := _site_rows(trace)):
         partial = "" if trace["complete"] else " (the history overflowed)"
         table = [header(["Held", "Line", "Code", "Size"], text_columns=3), *sites]
         parts.append(_folded(f"Lines that hold the memory{partial}", table))
     return "\n\n".join(parts) + "\n"
+
+
+def _parts_and_room(test: Result) -> str:
+    """The peak by kind, the modules that grew and the room left, in one line."""
+    now, before = test["kinds"] or {}, test["baseline"] and test["baseline"]["kinds"]
+    by_kind = []
+    for kind, name in KINDS.items() if now else ():
+        held = now.get(kind, 0)
+        rise = held - before.get(kind, 0) if before else 0
+        if held or rise:
+            by_kind.append(f"{name} {format_size(held)}" + f" ({signed(rise)})" * bool(rise))
+    grown = overview.grown_modules(test)[:_MOST_MODULES]
+    facts = {
+        "Peak by kind": by_kind,
+        "Grew": [f"{code(module)} {signed(rise)}" for module, rise in grown],
+        "Room left": [f"{room.left}; {room.taken}" for room in overview.least_room([test])],
+    }
+    return " ".join(f"**{label}:** {', '.join(items)}." for label, items in facts.items() if items)
 
 
 def _site_rows(trace: TraceData) -> list[str]:

@@ -97,7 +97,7 @@ def test_thirty_gib_do_not_pass_for_a_24_gb_card(suite, older):
     torch.cuda.empty_cache()
     test = run.tests["test_step"]
     assert (checks_failed(test), test["total"]) == (["max_total"], older + 30 * GiB)
-    assert "step = alloc(15 << 10)" in test["failures"][0]["message"]
+    assert "Held at the peak:\n    15.00 GiB  test_it.py" in test["failures"][0]["message"]
     card = test["cards"]["0"]
     assert f"the driver has {card['room']}\n" in run.text
     assert max(card["levels"]) == [test["total"], card["reserved"]]

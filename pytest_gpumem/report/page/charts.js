@@ -4,7 +4,8 @@ const MOST_LABELLED_PHASES = 12;
 const MOST_SHADED_PHASES = 200;
 const MOST_DROPS = 16;
 const MOST_CURVES = 24;
-const [AXIS_AND_LEGEND, LETTER_WIDTH] = [160, 5]; // pixels
+const LETTER_WIDTH = 5; // pixels, as are the next
+const TIMELINE_MARGIN = { l: 72, r: 112, b: 28, autoexpand: false }; // fixed, so that two charts line up
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const seriesColor = (index) => color(["accent", "teal", "violet", "amber", "green", "muted"][index % 6]);
@@ -63,14 +64,20 @@ function timeAxis(moments) {
   };
 }
 
+const shadedPhases = (test) => (test.phases.length > MOST_SHADED_PHASES ? [] : test.phases);
+
+function timeAxisOf(test) {
+  return timeAxis([
+    ...Object.values(test.timeline).flat().flatMap((row) => row.slice(0, 2)),
+    ...shadedPhases(test).flatMap((phase) => [phase.start, phase.end]),
+  ]);
+}
+
 function timelineChart(test, width) {
   const devices = Object.entries(test.timeline);
   const stretches = devices.flatMap(([, rows]) => rows);
-  const phases = test.phases.length > MOST_SHADED_PHASES ? [] : test.phases;
-  const { at, xaxis } = timeAxis([
-    ...stretches.flatMap((row) => row.slice(0, 2)),
-    ...phases.flatMap((phase) => [phase.start, phase.end]),
-  ]);
+  const phases = shadedPhases(test);
+  const { at, xaxis } = timeAxisOf(test);
   const traces = devices.flatMap(([device, rows], index) => {
     const [name, tint] = [`GPU ${label(device)}`, seriesColor(index)];
     const corners = rows.flatMap(([start, end, top], i) => [
@@ -105,7 +112,7 @@ function timelineChart(test, width) {
   );
   const annotations = labelled.map((phase, index) => {
     const share = (at(phase.end) - at(phase.start)) / xaxis.range[1];
-    const room = Math.floor((share * (width - AXIS_AND_LEGEND)) / LETTER_WIDTH);
+    const room = Math.floor((share * (width - TIMELINE_MARGIN.l - TIMELINE_MARGIN.r)) / LETTER_WIDTH);
     return {
       text: label(phase.name.length > room ? `${phase.name.slice(0, Math.max(room - 1, 1))}…` : phase.name),
       hovertext: label(phase.name), showarrow: false, font: { color: color("text") },
@@ -113,8 +120,29 @@ function timelineChart(test, width) {
       yshift: 16 * (highest(depths) - depths[index]),
     };
   });
-  const margin = { l: 10, r: 10, b: 10, t: 24 + 16 * highest(depths) };
+  const margin = { ...TIMELINE_MARGIN, t: 24 + 16 * highest(depths) };
   return { traces, layout: { xaxis, shapes, annotations, margin }, top: highest(stretches.map((row) => row[2])) };
+}
+
+// The same time, counted from zero and on the scale of the whole card.
+function cardChart(test, device) {
+  const { capacity, reserved, room, lacks_context: lacksContext, levels } = test.cards[device];
+  const { at, xaxis } = timeAxisOf(test);
+  const rows = (test.timeline[device] ?? []).slice(0, levels.length);
+  const band = (name, tint, levelOf) => ({
+    name, mode: "lines", line: { color: color(tint), width: 1.5 },
+    x: rows.flatMap(([start, end]) => [at(start), at(end)]),
+    y: rows.flatMap((_, index) => Array(2).fill(levelOf(...levels[index]))),
+    fill: "tonexty", fillcolor: translucent(color(tint), 0.2),
+  });
+  const outside = Math.max(capacity - room - reserved, 0);
+  const traces = [
+    band("requested", "accent", (requested) => requested),
+    band("reserved", "teal", (_, held) => held),
+    !lacksContext && band("with context", "muted", (_, held) => held + outside),
+    { name: "capacity", mode: "lines", x: xaxis.range, y: [capacity, capacity], line: { color: color("red"), width: 1.5 } },
+  ].filter(Boolean);
+  return { traces, layout: { xaxis, margin: { ...TIMELINE_MARGIN, t: 6 } }, top: capacity };
 }
 
 // A phase's figures count from the level at which it began, so each limit is drawn as far from

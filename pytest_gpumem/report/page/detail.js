@@ -10,8 +10,8 @@ function showDetail(test) {
     return;
   }
   const charts = [];
-  const chart = (figure) => {
-    const node = element("div", { class: "chart" });
+  const chart = (figure, classes = "chart") => {
+    const node = element("div", { class: classes });
     charts.push([node, figure]);
     return node;
   };
@@ -25,9 +25,14 @@ function showDetail(test) {
     }),
     test.hints.filter((hint) => !messages.includes(hint)).map((hint) => callout("hint", "hint", hint)),
     figureTiles(test),
+    partsOfPeak(test),
     Object.values(test.timeline).some((rows) => rows.length) && [
       heading("Timeline", "the highest level in each stretch of time; short stretches are widened"),
       chart(timelineChart(test, detail.clientWidth)),
+    ],
+    test.fullest && [
+      heading(Object.keys(test.cards).length > 1 ? `On the fullest card, GPU ${test.fullest.device}` : "On the card", test.fullest.text),
+      test.cards[test.fullest.device].levels.length && chart(cardChart(test, test.fullest.device), "chart low"),
     ],
     traceTables(test),
     test.sweeps.filter((sweep) => sweep.axes.length && sweep.points.length).map(
@@ -51,7 +56,8 @@ const notesOf = (owner) => owner.notes.length && element("small", {}, owner.note
 
 // An idle card is news only when it was meant to share the work.
 function spansDevices({ devices, failures }) {
-  const busy = Object.values(devices).filter((figures) => Object.values(figures).some(Boolean));
+  const rises = Object.keys(FIGURES).filter((name) => !FIGURES[name].ofHost && name !== "total");
+  const busy = Object.values(devices).filter((figures) => rises.some((name) => figures[name]));
   return busy.length > 1 || failures.some(({ check }) => check === "max_imbalance");
 }
 
@@ -69,10 +75,17 @@ function tags(test) {
   );
 }
 
+// Few tests use pinned or unified memory.
+function figuresIn(owners) {
+  return Object.keys(FIGURES).filter(
+    (name) => !FIGURES[name].ofHost || owners.some((owner) => owner[name] || owner.baseline?.[name]),
+  );
+}
+
 function figureTiles(test) {
-  return element("div", { class: "figures" }, Object.entries(FIGURES).map(([name, meaning]) => {
+  return element("div", { class: "figures" }, figuresIn([test]).map((name) => {
     const recorded = test.baseline?.[name];
-    return element("div", { title: meaning },
+    return element("div", { title: FIGURES[name].meaning },
       element("small", {}, name),
       sized(test[name], "strong"),
       Number.isFinite(recorded) && element("small", {}, `baseline ${size(recorded)}`),
@@ -82,8 +95,9 @@ function figureTiles(test) {
 }
 
 function figureTable(names, rows) {
-  const cells = ([labels, figures]) => [...labels, ...Object.keys(FIGURES).map((name) => sized(figures[name]))];
-  return table([...names, ...Object.keys(FIGURES)], rows.map(cells), names.length);
+  const shown = figuresIn(rows.map(([, figures]) => figures));
+  const cells = ([labels, figures]) => [...labels, ...shown.map((name) => sized(figures[name]))];
+  return table([...names, ...shown], rows.map(cells), names.length);
 }
 
 function processTable(processes) {
@@ -102,11 +116,11 @@ function sectionTable(noun, test, sections) {
   const columns = [
     [noun, (s) => [element("code", failed.has(s.name) ? { class: "up" } : {}, s.name), notesOf(s)]],
     ["peak", (s) => sized(s.peak)],
-    sections.some((s) => s.baseline) && ["against baseline", (s) => change(s.peak, s.baseline?.peak)],
+    sections.some((s) => s.baseline) && ["against baseline", (s) => s.change],
     sections.some((s) => s.estimate) && ["estimate", (s) => s.estimate && [
       sized(s.estimate.peak), element("small", {}, `used ${size(s.estimate.actual)}`),
     ]],
-    ...Object.keys(FIGURES).slice(1).map((name) => [name, (s) => sized(s[name])]),
+    ...figuresIn(sections).slice(1).map((name) => [name, (s) => sized(s[name])]),
   ].filter(Boolean);
   return table(columns.map(([name]) => name), sections.map((s) => columns.map(([, cell]) => cell(s))));
 }
@@ -148,6 +162,6 @@ function siteTable(sites) {
 
 function foldedTrace(section) {
   const node = element("details", {}, element("summary", {}, `Lines that hold memory in ${section.name}`));
-  node.addEventListener("toggle", () => node.append(element("div", {}, traceTables(section))), { once: true });
+  node.addEventListener("toggle", () => node.append(element("div", {}, partsOfPeak(section), traceTables(section))), { once: true });
   return node;
 }

@@ -8,11 +8,9 @@ const highest = (numbers) => numbers.reduce((a, b) => Math.max(a, b ?? 0), 0);
 const distinct = (items) => [...new Set(items)];
 
 // As Python prints them, ties to even, so that a figure reads the same here and in a message.
-const fixed = (digits) => new Intl.NumberFormat("en-US", {
-  minimumFractionDigits: digits, maximumFractionDigits: digits,
-  roundingMode: "halfEven", useGrouping: false,
+const twoDecimals = new Intl.NumberFormat("en-US", {
+  minimumFractionDigits: 2, maximumFractionDigits: 2, roundingMode: "halfEven", useGrouping: false,
 }).format;
-const [oneDecimal, twoDecimals] = [fixed(1), fixed(2)];
 
 function size(bytes) {
   if (bytes === null) return "not measured";
@@ -20,12 +18,7 @@ function size(bytes) {
   return `${factor === 1 ? bytes : twoDecimals(bytes / factor)} ${name}`;
 }
 
-function change(now, before) {
-  if (now === null || before == null) return "";
-  if (now === before) return "no change";
-  const [sign, gap] = [now > before ? "+" : "-", Math.abs(now - before)];
-  return sign + size(gap) + (before > 0 ? ` (${sign}${oneDecimal((100 * gap) / before)}%)` : "");
-}
+const signed = (bytes) => (bytes ? (bytes > 0 ? "+" : "") + size(bytes) : "same");
 
 function element(tag, attributes, ...children) {
   const node = document.createElement(tag);

@@ -61,7 +61,7 @@ function listItem(test) {
     ),
     element("span", {},
       element("small", {}, element("b", {}, test.verdict), [test.remark, file].filter(Boolean).map((fact) => ` · ${fact}`)),
-      element("small", { class: "number" }, change(test.peak, test.baseline?.peak)),
+      element("small", { class: "number" }, test.change),
     ),
   );
   button.addEventListener("click", () => {
