@@ -29,7 +29,8 @@ _COLUMNS = {
     | _KINDS
     | {"room": "Int64"},
     "phases": _TEST | {"phase": "string"} | _SECTION | _REMARKS | _KINDS,
-    "modules": _TEST | {"phase": "string", "module": "string", "peak": "Int64", "baseline_peak": "Int64"},
+    "modules": _TEST
+    | {"phase": "string", "module": "string", "peak": "Int64", "baseline_peak": "Int64"},
     "devices": _TEST | {"phase": "string", "device": "string"} | _SIZES,
 }
 
