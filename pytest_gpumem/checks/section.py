@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.figures import OF_HOST
+from pytest_gpumem.data.figures import NOTABLE_ON_HOST, OF_HOST
 from pytest_gpumem.measure.measurement import Measurement
 
 Keywords = Mapping[str, Any]
@@ -53,7 +53,7 @@ class Section:
 
     @property
     def uses_host(self) -> bool:
-        return any(self.measurement.worst(figure) for figure in OF_HOST)
+        return any((self.measurement.worst(figure) or 0) >= NOTABLE_ON_HOST for figure in OF_HOST)
 
     def sizes(self, figure: str) -> dict[int, int] | None:
         """By device; a figure that is of no one card is listed once. None unless all are known."""

@@ -123,6 +123,8 @@ MAY_ALSO_GATE = tuple(name for name, row in FIGURES.items() if not (row.toleranc
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
 OF_HOST = tuple(name for name, figure in FIGURES.items() if not figure.per_device)
+NOTABLE_ON_HOST = 64 * KiB
+"""Less gets no row or column of its own: even `.item()` pins a few bytes."""
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)
 BESIDE_WORKSPACE = "peak_beside_workspace"
 """The steady peak over the time that cuBLAS had a workspace. Baselines keep it too."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from pytest_gpumem.data.figures import FIGURES, OF_HOST
+from pytest_gpumem.data.figures import FIGURES, NOTABLE_ON_HOST, OF_HOST
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import markup, overview
 from pytest_gpumem.report.comparison import STATUSES, Comparison, Pair
@@ -80,7 +80,14 @@ def _changed(comparison: Comparison) -> list[Pair]:
 
 def _shown(pairs: list[Pair]) -> list[str]:
     """The gated figures. Few tests use pinned or unified memory."""
-    used = {n for pair in pairs for n in pair.gated if n not in OF_HOST or any(pair.figures(n))}
+    used = {
+        name
+        for pair in pairs
+        for name in pair.gated
+        if name not in OF_HOST
+        or pair.rise(name)
+        or any((size or 0) >= NOTABLE_ON_HOST for size in pair.figures(name))
+    }
     return [name for name in FIGURES if name in used]
 
 

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import FIGURES, NOTABLE_ON_HOST
 from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData
 from pytest_gpumem.data.sizes import format_size
@@ -30,7 +30,7 @@ def render(results: Results) -> str:
         tests=tests,
         data=list(map(_test_data, tests)),
         figures={
-            name: {"meaning": figure.meaning, "ofHost": not figure.per_device}
+            name: {"meaning": figure.meaning, "least": 0 if figure.per_device else NOTABLE_ON_HOST}
             for name, figure in FIGURES.items()
         },
         kinds=KINDS,

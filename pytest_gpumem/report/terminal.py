@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from pytest_gpumem.baselines.update import some_of
+from pytest_gpumem.data.figures import NOTABLE_ON_HOST
 from pytest_gpumem.data.results import FigureData, Result, SectionData, size_of
 from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.report import overview
@@ -68,7 +69,7 @@ def _columns(tests: list[Result]) -> Row:
     sections = [section for test in tests for section in (test, *test["fixtures"])]
     has_news = {
         "total": any((test["total"] or 0) - (test["peak"] or 0) >= MiB for test in tests),
-        "pinned": any(section["pinned"] for section in sections),
+        "pinned": any((section["pinned"] or 0) >= NOTABLE_ON_HOST for section in sections),
         "managed": any(section["managed"] for section in sections),
     }
     return (*_ALWAYS, *(name for name in has_news if has_news[name]))

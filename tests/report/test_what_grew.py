@@ -38,7 +38,7 @@ SUITE = """
         alloc(9 if GROWN else 4 / MiB)
 
     def test_unchanged():
-        alloc(1)
+        alloc(1).zero_()[0].item()  # which pins a byte
 
     def teardown_module():
         KEPT.clear()
@@ -62,6 +62,7 @@ def test_text_and_tables(suite, runs):
             "*::test_unchanged * same * passed",
         ]
     )
+    assert " pinned " not in new.text
     markdown, comparison = render_report("markdown", new.results), compare(old.results, new.results)
     assert "| 8.00 MiB | residual +4.00 MiB |" in markdown
     assert "gradients 4.00 MiB, optimizer state 4.00 MiB (+4.00 MiB)" in markdown

@@ -56,7 +56,7 @@ const notesOf = (owner) => owner.notes.length && element("small", {}, owner.note
 
 // An idle card is news only when it was meant to share the work.
 function spansDevices({ devices, failures }) {
-  const rises = Object.keys(FIGURES).filter((name) => !FIGURES[name].ofHost && name !== "total");
+  const rises = Object.keys(FIGURES).filter((name) => !FIGURES[name].least && name !== "total");
   const busy = Object.values(devices).filter((figures) => rises.some((name) => figures[name]));
   return busy.length > 1 || failures.some(({ check }) => check === "max_imbalance");
 }
@@ -78,7 +78,7 @@ function tags(test) {
 // Few tests use pinned or unified memory.
 function figuresIn(owners) {
   return Object.keys(FIGURES).filter(
-    (name) => !FIGURES[name].ofHost || owners.some((owner) => owner[name] || owner.baseline?.[name]),
+    (name) => highest(owners.flatMap((owner) => [owner[name], owner.baseline?.[name]])) >= FIGURES[name].least,
   );
 }
 
