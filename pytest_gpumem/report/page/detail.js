@@ -32,7 +32,7 @@ function showDetail(test) {
     ],
     test.fullest && [
       heading(Object.keys(test.cards).length > 1 ? `On the fullest card, GPU ${test.fullest.device}` : "On the card", test.fullest.text),
-      test.cards[test.fullest.device].levels.length && chart(cardChart(test, test.fullest.device), "chart low"),
+      test.cards[test.fullest.device].levels.length && chart(cardChart(test, test.fullest.device, detail.clientWidth), "chart low"),
     ],
     traceTables(test),
     test.sweeps.filter((sweep) => sweep.axes.length && sweep.points.length).map(

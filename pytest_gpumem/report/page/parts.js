@@ -1,7 +1,7 @@
 // A traced peak by kind of memory and by module, beside its baseline's.
 
 const KINDS = JSON.parse(document.getElementById("kinds").textContent);
-const MOST_MODULES = 6;
+const MOST_MODULES = 5;
 
 function partsOfPeak({ kinds, modules, baseline, grown }) {
   if (!kinds) return [];
@@ -12,20 +12,33 @@ function partsOfPeak({ kinds, modules, baseline, grown }) {
     .filter(([, now, before]) => now || before);
   if (!kindRows.length) return [];
   const paths = grown.length ? grown : Object.keys(modules ?? {}).sort((a, b) => modules[b] - modules[a]);
-  const moduleRows = paths.slice(0, MOST_MODULES).map(
-    (path) => [element("code", {}, path), sizeIn(modules, path), sizeIn(baseline?.modules, path)],
-  );
-  const rest = paths.length - moduleRows.length;
+  const shown = paths.slice(0, MOST_MODULES);
+  const parent = sharedParent(shown);
+  const moduleRows = shown.map((path) => [
+    element("code", { title: path }, parent ? path.slice(parent.length + 1) : path),
+    sizeIn(modules, path),
+    sizeIn(baseline?.modules, path),
+  ]);
+  const remarks = [
+    paths.length > shown.length && `${shown.length} of ${grouped(paths.length)}`,
+    parent && `in ${parent}`,
+  ];
   return element("div", { class: "parts" },
     element("section", {},
       heading("Peak by kind", baseline && !baseline.kinds && "its baseline was recorded without a trace"),
       pairedBars("Kind", kindRows),
     ),
     moduleRows.length && element("section", {},
-      heading(grown.length ? "Modules that grew" : "Peak by module", rest && `and ${grouped(rest)} more`),
+      heading(grown.length ? "Modules that grew" : "Peak by module", remarks.filter(Boolean).join(", ")),
       pairedBars("Module", moduleRows),
     ),
   );
+}
+
+function sharedParent(paths) {
+  const [first = [], ...others] = paths.map((path) => path.split(".").slice(0, -1));
+  const differs = first.findIndex((name, depth) => others.some((other) => other[depth] !== name));
+  return first.slice(0, differs < 0 ? undefined : differs).join(".");
 }
 
 // Each row is a name, a size, and the baseline's size or null.
