@@ -108,6 +108,7 @@ def test_a_figure_that_is_asked_for_and_not_recorded_is_no_baseline(recorded):
 
 def test_a_wrong_figure_is_named(suite):
     suite.write("@pytest.mark.gpumem(also_gate=['reserve'])\ndef test_it(): pass")
-    expected = "'reserve' is not one of collected, reserved, non_torch (did you mean 'reserved'?)"
+    among = "collected, reserved, non_torch, managed"
+    expected = f"'reserve' is not one of {among} (did you mean 'reserved'?)"
     assert f"also_gate: {expected}" in suite.run().text
     assert f"ini key gpumem_also_gate: {expected}" in suite.run("-ogpumem_also_gate=reserve").text
