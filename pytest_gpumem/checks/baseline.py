@@ -34,10 +34,11 @@ def check_baseline(
             f"{_IF_INTENDED}."
         )
         return failed(Failure("baseline", section.id, message, "peak"))
+    also = section.also_gate
     found = combined(
         each
         for figure in FIGURES
-        if figure in circumstances.figures
+        if figure in circumstances.figures and (figure in record or figure in also)
         for each in _check_figure(section, record, figure, circumstances, change)
     )
     # own_peak mostly moves with peak, and is news only where peak has none.

@@ -6,7 +6,7 @@ A row's keywords are accepted, validated and listed in `pytest --markers` from h
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from pytest_gpumem.checks import estimate, limits
@@ -90,7 +90,10 @@ def check_keywords(section: Section, circumstances: Circumstances) -> Findings:
     """Everything that needs no baseline."""
     if section.needed_at_least is not None:
         return estimate.check_floor(section, section.needed_at_least)
-    given = section.keywords.keys()
-    asked = [check.run for check in CHECKS if check.run and not given.isdisjoint(check.keywords)]
-    findings = [run(section, circumstances) for run in asked]
+    findings = [run(section, circumstances) for run in _asked_by(tuple(section.keywords))]
     return combined([*findings, limits.check_failed_allocations(section)])
+
+
+@cache
+def _asked_by(given: tuple[str, ...]) -> list[Callable[[Section, Circumstances], Findings]]:
+    return [check.run for check in CHECKS if check.run and check.keywords.keys() & given]

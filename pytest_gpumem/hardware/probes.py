@@ -124,6 +124,20 @@ def streams(lab: Lab) -> Finding:
     return expect(lab.passing("case_machine.py::test_streams").test, peak=16 * MiB)
 
 
+def pinned(lab: Lab) -> Finding:
+    run = lab.passing("case_machine.py::test_pinned")
+    first, second = (
+        {"pinned": phase["pinned"], "pinned_residual": phase["pinned_residual"]}
+        for phase in map(run.phase, ("first", "second"))
+    )
+    seen = f"copying from 5 MiB of pinned memory gives {describe(first)}"
+    if second != first:
+        seen += f", and then {describe(second)}"
+    right = first == second == {"pinned": 8 * MiB, "pinned_residual": 0}
+    is_unknown = first["pinned"] is None
+    return Finding("limited" if is_unknown else ok_if(right), seen, notes=run.test["notes"])
+
+
 def capture(lab: Lab) -> Finding:
     lab.passing("case_machine.py::TestCapture")
     return Finding("ok", "another thread's capture outlasts a measured test, and replays")
@@ -202,6 +216,7 @@ PROBES = [
         "An estimate's non_torch can fail with no fault. Raise gpumem_non_torch_allowance.",
     ),
     Step("streams", streams, "Under record_stream, figures depend on how far behind the GPU is."),
+    Step("pinned", pinned, "pinned and pinned_residual are wrong, or depend on order."),
     Step("capture", capture, "Measuring breaks a CUDA graph that another thread is capturing."),
     Step(
         "spawned child",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, TypedDict, TypeVar
 
 from pytest_gpumem.baselines.entries import Record, recorded_sizes
@@ -42,6 +43,7 @@ from pytest_gpumem.measure.occupancy import EMPTY
 _Row = TypeVar("_Row")
 
 _TIMELINE_ROWS = 200
+_each_figure = attrgetter(*FIGURES)
 _UNEXAMINED = Examined()
 _NOT_RECORDED = dict.fromkeys((*IN_BASELINES, *MAY_ALSO_GATE))
 
@@ -170,8 +172,9 @@ def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
             if sizes != plain:
                 steady[name] = sorted(sizes.values(), reverse=True)
     for figures in measurement.devices.values():
-        for name in figures.steady.keys() & OF_HOST:
-            steady[name] = [figures.steady[name]] * len(measurement.devices)
+        for name in OF_HOST:
+            if name in figures.steady:
+                steady[name] = [figures.steady[name]] * len(measurement.devices)
     beside = (figures.steady.get(BESIDE_WORKSPACE, 0) for figures in measurement.devices.values())
     if highest := max(beside, default=0):
         steady[BESIDE_WORKSPACE] = [highest]
@@ -179,7 +182,7 @@ def _steady_data(measurement: Measurement) -> dict[str, list[int]]:
 
 
 def _figure_data(figures: Figures | Measurement) -> FigureData:
-    return {name: getattr(figures, name) for name in FIGURES}  # type: ignore[return-value]
+    return dict(zip(FIGURES, _each_figure(figures), strict=True))  # type: ignore[return-value]
 
 
 def _timeline_of(measurement: Measurement) -> dict[str, list[list[float]]]:

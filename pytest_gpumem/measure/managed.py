@@ -26,14 +26,14 @@ def _instance() -> _Allocations:
 class _Allocations:
     def __init__(self) -> None:
         self.gauges: weakref.WeakSet[ManagedGauge] = weakref.WeakSet()
-        self.of_simulator = _simulators_count()
+        self.of_simulator, self._found = _simulators_count(), (ctypes.c_int64 * 2)()
         if not self.of_simulator:
             # Importing bitsandbytes starts CUDA, and so a child's agent, before it has `get_paged`.
             startup.when_imported("bitsandbytes.optim", self._wrap, until=patches.HOST_MEMORY)
 
     def catch_up(self) -> None:
-        if self.of_simulator and self.of_simulator(found := (ctypes.c_int64 * 2)()):
-            self._add(rise=found[0], change=found[1])
+        if self.of_simulator and self.of_simulator(self._found):
+            self._add(*self._found)
 
     def _add(self, rise: int, change: int) -> None:
         for gauge in self.gauges:

@@ -24,7 +24,7 @@ class Occupancy(NamedTuple):
     def then(self, later: Occupancy) -> Occupancy:
         if self is EMPTY or self == later:
             return later
-        return Occupancy._make(map(max, self, later))
+        return Occupancy(*map(max, self, later))
 
 
 EMPTY = Occupancy()

@@ -28,6 +28,7 @@ FAILURES = [
     ("nvml latency", "slow_nvml", "listing the card's processes takes"),
     ("lazy loading", "large_kernels", "the allowance is 128.00 MiB"),
     ("streams", "nothing_is_freed", "peak 128.00 MiB"),
+    ("pinned", "nothing_is_freed", "pinned_residual 8.00 MiB"),
     ("capture", "device_is_synchronized_during_capture", "captur"),
     ("spawned child", "ChildrenEscape", "peak 0 B"),
     ("forked child", "cuda_starts_early", "the child ended with 1"),

@@ -127,6 +127,15 @@ def test_streams() -> None:
             alloc(16).record_stream(side)
 
 
+@measured
+def test_pinned(gpumem: GpuMem) -> None:
+    alloc(1)
+    for name in ("first", "second"):  # by the second, torch has a block in its cache
+        with gpumem.phase(name):
+            tools.keep_the_stream_busy()
+            torch.empty(5 * MiB, dtype=torch.uint8, pin_memory=True).cuda(non_blocking=True)
+
+
 @pytest.fixture(scope="class")
 def capture_in_a_thread() -> Iterator[tuple[threading.Event, Future[float]]]:
     """A server that warms up in the background. Its capture lasts until the event is set."""
