@@ -63,7 +63,7 @@ def result_of(
         return _section_data(section, examined.get(section.id, _UNEXAMINED), measurement)
 
     test = data_of(attempt.test)
-    unknown = [f"{name} not measured: {why}" for name, why in measurement.unknown.items()]
+    unknown = [_why_unknown(name, measurement.unknown) for name in measurement.unknown]
     test["notes"] = list(dict.fromkeys([*test["notes"], *judgement.notes, *unknown]))
     phases = sorted(attempt.phases, key=lambda phase: phase.measurement.started)
     fixtures = [
@@ -118,6 +118,13 @@ def with_fault(result: Result, check: str, message: str) -> Result:
         "recordable": False,
         "outcome": "xfailed" if result["outcome"] == "xfailed" else "failed",
     }
+
+
+def _why_unknown(figure: str, unknown: Mapping[str, str]) -> str:
+    """The host's figures mostly go missing together, and then share a note."""
+    why = unknown[figure]
+    names = [n for n in OF_HOST if unknown.get(n) == why] if figure in OF_HOST else [figure]
+    return f"{', '.join(names)} not measured: {why}"
 
 
 def _section_data(section: Section, examined: Examined, of_test: Measurement) -> SectionData:

@@ -1,6 +1,7 @@
 """Pinned and unified memory: figures that belong to no one card."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PRELUDE, STRICT, UPDATE, MiB, checks_failed, failed, figures, phase
@@ -126,6 +127,26 @@ def test_limits_fail_once_however_many_cards_there_are(suite):
     assert "rounds each block up to a power of two" in run.text
 
 
+def test_without_a_history_pinned_memory_is_not_zero(suite):
+    if not history.HAS_PINNED:
+        pytest.skip("this torch needs no history for it")
+    suite.write(
+        """
+        @pytest.mark.gpumem(max_pinned=MiB)
+        def test_it():
+            torch.cuda.memory._record_memory_history(stacks="python")
+            pin(4)
+            torch.cuda.memory._record_memory_history(None)
+        """,
+        prelude=PINS,
+    )
+    torch.cuda.init()
+    run = suite.run()
+    assert [run.tests["test_it"][name] for name in PINNED] == [None, None]
+    assert run.text.count("pinned, pinned_residual not measured: the program was recording") == 1
+    assert "max_pinned was not checked" in run.text
+
+
 GATED = """
     pytestmark = pytest.mark.gpumem
 
@@ -166,6 +187,15 @@ def test_baselines_gate_pinned_memory(suite):
     assert failed(run) == {"test_step", "test_began_to_pin", "test_with_fixture"}
     assert "pinned in the whole test rose by 4.00 MiB (+100.0%)" in run.text
     assert "pinned in fixture 'staging' rose by 4.00 MiB" in run.text
+
+
+def test_a_fixture_that_begins_to_pin_needs_a_baseline(suite):
+    source = GATED.partition("    def test_loader")[0]
+    suite.write(source.format(staging="1 / MiB", step=0, began="None"), prelude=PINS)
+    suite.run(UPDATE)
+    assert suite.run(STRICT).ret == 0
+    suite.write(source.format(staging=4, step=0, began="None"), prelude=PINS)
+    assert failed(suite.run(STRICT)) == {"test_with_fixture"}
 
 
 PAGED = """
