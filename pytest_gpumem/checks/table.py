@@ -6,7 +6,7 @@ A row's keywords are accepted, validated and listed in `pytest --markers` from h
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from pytest_gpumem.checks import estimate, limits
@@ -65,6 +65,12 @@ def inherited(keywords: Keywords) -> Keywords:
     return {name: value for name, value in keywords.items() if name in _INHERITED}
 
 
+def of_fixtures(keywords: Keywords) -> Keywords:
+    """A test does not fit a card unless its wider fixtures can be set up there."""
+    kept = _INHERITED | {"max_total"}
+    return {name: value for name, value in keywords.items() if name in kept}
+
+
 def needs_of(keywords: Keywords, expected: Estimate | None) -> Needs:
     """The costly extras that measuring must switch on for these checks."""
     also = keywords.get("also_gate", ()) if keywords.get("baseline", True) else ()
@@ -84,7 +90,10 @@ def check_keywords(section: Section, circumstances: Circumstances) -> Findings:
     """Everything that needs no baseline."""
     if section.needed_at_least is not None:
         return estimate.check_floor(section, section.needed_at_least)
-    given = section.keywords.keys()
-    asked = [check.run for check in CHECKS if check.run and not given.isdisjoint(check.keywords)]
-    findings = [run(section, circumstances) for run in asked]
+    findings = [run(section, circumstances) for run in _asked_by(tuple(section.keywords))]
     return combined([*findings, limits.check_failed_allocations(section)])
+
+
+@cache
+def _asked_by(given: tuple[str, ...]) -> list[Callable[[Section, Circumstances], Findings]]:
+    return [check.run for check in CHECKS if check.run and check.keywords.keys() & given]

@@ -25,6 +25,10 @@ class Figure:
     """Which of a trace's lists of lines explains it."""
     needs: str | None = None
     """The field of `Needs` that a limit on it switches on."""
+    per_device: bool = True
+    """Otherwise it belongs to no one card, and every device has the same figure."""
+    from_zero: bool = False
+    """It includes what earlier tests left, so it follows their order and suits no baseline."""
 
 
 def _row(meaning: str, **facts: Any) -> Any:
@@ -33,7 +37,10 @@ def _row(meaning: str, **facts: Any) -> Any:
 
 @dataclass(frozen=True)
 class Figures:
-    """One device's figures, in bytes above the level at the start. None is "not measured"."""
+    """One device's figures, in bytes. None is "not measured".
+
+    All but `total` count from the level at the start.
+    """
 
     peak: int | None = _row(
         "Most memory requested from torch at one moment",
@@ -56,7 +63,7 @@ class Figures:
     )
     reserved: int | None = _row(
         "Highest rise of what torch's allocator holds from the driver",
-        advice="Reuse freed blocks, or try PYTORCH_ALLOC_CONF=expandable_segments:True",
+        advice="Hold less at once, or ask for sizes that freed blocks can serve",
         sites="reserved",
         needs="empty_cache",
     )
@@ -78,6 +85,30 @@ class Figures:
     )
     steady: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     """What baselines compare in place of a figure that chance can move."""
+    pinned: int | None = _row(
+        "Most page-locked host memory at one moment, as rounded by torch",
+        advice="Pin less at once (torch rounds each block up to a power of two)",
+        tolerance=DEFAULT_TOLERANCE,
+        per_device=False,
+    )
+    pinned_residual: int | None = _row(
+        "Page-locked host memory still held at the end, after garbage collection",
+        advice="Find what still refers to those pinned tensors",
+        tolerance=DEFAULT_TOLERANCE,
+        known_before_teardown=False,
+        per_device=False,
+    )
+    managed: int | None = _row(
+        "Most unified memory at one moment, such as a paged optimizer's state",
+        advice="Allocate less unified memory",
+        per_device=False,
+    )
+    total: int | None = _row(
+        "Most memory requested from torch at one moment, counted from zero",
+        advice="Hold less at once",
+        sites="peak",
+        from_zero=True,
+    )
 
     @property
     def moved(self) -> bool:
@@ -88,9 +119,12 @@ FIGURES: dict[str, Figure] = {
     row.name: row.metadata["figure"] for row in fields(Figures) if "figure" in row.metadata
 }
 IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.tolerance)
-MAY_ALSO_GATE = tuple(name for name in FIGURES if name not in IN_BASELINES)
+MAY_ALSO_GATE = tuple(name for name, row in FIGURES.items() if not (row.tolerance or row.from_zero))
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
+OF_HOST = tuple(name for name, figure in FIGURES.items() if not figure.per_device)
+NOTABLE_ON_HOST = 64 * KiB
+"""Less gets no row or column of its own: even `.item()` pins a few bytes."""
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if row.known_before_teardown)
 BESIDE_WORKSPACE = "peak_beside_workspace"
 """The steady peak over the time that cuBLAS had a workspace. Baselines keep it too."""

@@ -109,7 +109,13 @@ def _findings(
             return findings
         return replace(findings, unchecked=[], notes=[*findings.notes, f"not measured: {why}"])
     if attempt.completed:
-        found.append(examination.sections[WHOLE_TEST].by_keywords)
+        found.append(of_test := examination.sections[WHOLE_TEST].by_keywords)
+        if "max_total" in attempt.test.keywords and not any(
+            failure.figure == "total" for failure in of_test.failures
+        ):
+            found += [
+                examination.sections[f.id].by_keywords for f in attempt.fixtures if not f.idle
+            ]
         found += _compared(attempt, baseline, policy, examination)
     elif attempt.own_outcome == "skipped":
         found.append(_skipped_for_room(attempt, baseline, policy))
@@ -162,13 +168,15 @@ def _missing(attempt: Attempt, examination: Examination) -> list[SectionId]:
     """The sections that should have a baseline, and have none."""
     if examination.entry is None:
         return []
+    knows_host = "pinned" in examination.entry  # no more is asked of an older entry
     return [
         section.id
         for section in attempt.sections
         if section.wants_baseline
         and examination.sections[section.id].record is None
         and not examination.sections[section.id].needs_no_record
-        and not (section.out_of_memory or section.idle)
+        and not section.out_of_memory
+        and (not section.idle or (knows_host and section.uses_host))
     ]
 
 

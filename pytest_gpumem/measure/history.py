@@ -30,7 +30,16 @@ _segments: Any = torch.cuda.memory_snapshot
 
 CAN_READ_ON = "include_traces" in inspect.signature(_segments).parameters
 
+_PINNED_TOO = "record_pinned_host_memory"
+HAS_PINNED = _PINNED_TOO in _OPTIONS
+
 Event = dict[str, Any]
+
+
+class PinnedLog(NamedTuple):
+    events: list[Event]
+    level: int
+    """The bytes in use at its end."""
 
 
 class Log(NamedTuple):
@@ -45,6 +54,8 @@ class Log(NamedTuple):
     ran_backward: bool = False
     modes: Sequence[bool] = ()
     """For each model that was called, whether it was in training mode."""
+    pinned: PinnedLog | None = None
+    """The host allocator's, if it is whole."""
 
 
 @functools.cache
@@ -82,7 +93,7 @@ class History:
 
     def drain(self, events: int) -> Log:
         """`events` is the most allocations and frees that one device has had since then."""
-        gap, traces = self._gap, []
+        gap, traces, pinned = self._gap, [], None
         if events > MAX_EVENTS:
             gap = f"the allocator's history overflowed its {MAX_EVENTS:,} events"
         elif not (gap or self._recording):
@@ -90,14 +101,15 @@ class History:
         # A trace can use part of a history. The figures cannot, and reading it is slow.
         if self._recording and (self._with_frames or not gap):
             try:
-                traces = snapshot()["device_traces"]
+                taken = snapshot()
+                traces, pinned = taken["device_traces"], None if self._gap else _pinned_log(taken)
             except (AttributeError, KeyError):
                 gap = _NOT_OFFERED
         log = self._unread(traces)
         if not traces or self._gap:
             log = log._replace(trace_gap=self._gap or gap)
         self.restart(self._wanted, self._with_frames)
-        return log._replace(gap=gap)
+        return log._replace(gap=gap, pinned=pinned)
 
     def read_on(self, stamp: Callable[[str], None]) -> Log:
         """The events since the last call. Emptying the history would lose those of threads that
@@ -149,6 +161,7 @@ class History:
             "stacks": "python",
             "max_entries": self._capacity,
             **({"skip_actions": skipped} if skipped else {}),
+            **({_PINNED_TOO: True} if HAS_PINNED and on else {}),
         }
         self._switching = True
         try:
@@ -179,6 +192,12 @@ class History:
 def snapshot() -> dict[str, Any]:
     taken: dict[str, Any] = _snapshot()
     return taken
+
+
+def _pinned_log(taken: dict[str, Any]) -> PinnedLog | None:
+    if not HAS_PINNED or len(events := taken["host_traces"]) >= MAX_EVENTS:
+        return None
+    return PinnedLog(events, sum(segment["allocated_size"] for segment in taken["host_segments"]))
 
 
 def _index_of(bookmark: str | None, events: list[Event]) -> int | None:

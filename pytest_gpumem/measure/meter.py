@@ -64,6 +64,9 @@ class Meter:
                 self._cut(self._probe.clean, lambda _: thorough, empty_cache=needs.empty_cache)
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
+                if first:
+                    sizes = enumerate(card.memory for card in self._cards_at_start)
+                    measurement.capacity = {device: size for device, size in sizes if size}
                 if first or exclusive:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
@@ -176,7 +179,9 @@ class Meter:
         self._outermost, allocator.instance().emptied = section, {}
         at_start = self._probe.clean
         self._collector.after_full_collection = interludes.instance().note_full_collection
-        self._collector.begin(holds_memory=lambda: self._probe.levels_now() != at_start)
+        self._collector.begin(
+            holds_memory=lambda: self._probe.levels_now() != at_start or self._probe.holds_pinned()
+        )
 
     def _needs_full_collection(self, section: OpenSection, start: Levels, left: Levels) -> bool:
         """Garbage among the older objects matters only where a residual is about to count."""

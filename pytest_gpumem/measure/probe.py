@@ -23,9 +23,13 @@ from pytest_gpumem.measure import (
 )
 from pytest_gpumem.measure.allocator import UNUSED, Reading
 from pytest_gpumem.measure.blocks import Move
+from pytest_gpumem.measure.host_use import NO_USE, HostUse
 from pytest_gpumem.measure.interludes import Interludes
+from pytest_gpumem.measure.managed import ManagedGauge
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.non_torch import NonTorchGauge
+from pytest_gpumem.measure.occupancy import Occupancy
+from pytest_gpumem.measure.pinned import PinnedGauge
 from pytest_gpumem.measure.replay import Boundary, replay
 from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
 from pytest_gpumem.measure.steps import Step
@@ -52,6 +56,7 @@ class Cut:
     workspace_notes: list[str] = field(default_factory=list)
     """Of interest only to a section that leaves the workspaces out."""
     unknown: dict[str, str] = field(default_factory=dict)
+    host: HostUse = NO_USE
 
 
 class Probe:
@@ -77,6 +82,7 @@ class Probe:
         self._bare = True  # no workspace or pending free was left at the last cut
         self._kept_workspaces: dict[int, set[int]] = {}  # the addresses on each device
         self.non_torch = NonTorchGauge(context_bytes)
+        self._pinned, self._managed = PinnedGauge(), ManagedGauge()
         self.clean: Levels | None = None
         """The last level known to hold no garbage."""
 
@@ -88,6 +94,7 @@ class Probe:
         wanted = measuring and self._owns_history, measuring and needs.trace
         if wanted != (self._recording, self._tracing):
             self._recording, self._tracing = wanted
+            self._pinned.forget_level()
             if self._tracer and self._owns_history:
                 self._tracer.stop()
             self._tracer = tracer.instance() if all(wanted) else None
@@ -129,6 +136,7 @@ class Probe:
             self._autograd.wait()
         start, settling = self._last, Settling(self._take(), self._take)
         moved = _counts(settling.readings) != _counts(start)
+        self._pinned.look()
         if settle:
             self._settle(settling, moved, clean if collect else None, collect and thorough)
         if settle and empty_cache:
@@ -144,6 +152,8 @@ class Probe:
         else:
             self._at_rest &= not settle and _counts(start) == _counts(now)
         self._add_steps(cut, start, settling, is_quiet=settle or not self._guest)
+        pinned = self._pinned.take(cut.log, settle, cut.unknown)
+        cut.host = self._managed.take(pinned, cut.unknown)
         return cut
 
     def levels(self) -> dict[int, int]:
@@ -180,6 +190,10 @@ class Probe:
                 reserved_rise=max(now.reserved_peak - before.reserved, 0),
                 non_torch_change=None,
                 in_use=now.requested_peak > 0,
+                occupancy=Occupancy.of(
+                    now.requested_peak, now.reserved_peak, self.non_torch.level(device)
+                ),
+                allocator_settings=allocator.settings(),
             )
         return steps
 
@@ -197,7 +211,13 @@ class Probe:
 
     def at_rest(self) -> bool:
         """Whether settling would be in vain, since nothing has happened after the last time."""
-        return self._at_rest and self.activity() == _counts(self._last)
+        self._pinned.look()
+        is_still = self._at_rest and not self._pinned.has_moved
+        return is_still and self.activity() == _counts(self._last)
+
+    def holds_pinned(self) -> bool:
+        self._pinned.look()
+        return self._pinned.is_held
 
     @property
     def _owns_history(self) -> bool:
@@ -231,8 +251,8 @@ class Probe:
         if moved or not self._bare:
             settling.drain_streams()
             settling.free_workspaces()
-        levels = levels_of(settling.readings)
-        if not (callable(thorough) and levels):
+        levels, pins = levels_of(settling.readings), self._pinned.is_held
+        if not (callable(thorough) and (levels or pins)):
             return
 
         def collect_older() -> None:
@@ -240,11 +260,16 @@ class Probe:
                 self._collector.collect_all()
 
         had_graph, has_worked = self._workspaces.held_by_graph, moved or not self._at_rest
-        if self._guest and levels != clean:
+        is_cheap = self._collector.is_cheap and not self._guest
+        if self._guest and pins:
+            settling.collect(clean, collector.collect)
+        elif self._guest and levels != clean:
             settling.collect(clean, partial(collector.collect, 0), collector.collect)
         # New garbage can hide behind older memory that was freed, so look whenever it is cheap.
-        elif levels != clean or (has_worked and self._collector.is_cheap and not self._guest):
+        elif levels != clean or pins or (has_worked and is_cheap):
             settling.collect(clean, self._collector.collect_recent, collect_older)
+        if pins:
+            self._pinned.look()
         if had_graph and not self._workspaces.held_by_graph:
             settling.free_workspaces()
 
@@ -254,8 +279,8 @@ class Probe:
         history_start = self._history_start
         events = {d: now.events - start.get(d, UNUSED).events for d, now in self._last.items()}
         pauses = self._interludes.take() if self._owns_history else {}
-        if any(events.values()) and self._recording:
-            most, labeller = max(events.values()), self._tracer
+        if self._recording and (any(events.values()) or self._pinned.needs_history):
+            most, labeller = max(events.values(), default=0), self._tracer
             cut.log = labeller.drain(most, look=is_quiet) if labeller else self._history.drain(most)
             self._note_history_start()
         elif any(events.values()):
@@ -263,6 +288,7 @@ class Probe:
         for device, card in enumerate(cards.visible()):
             before, after = start.get(device, UNUSED), self._last.get(device, UNUSED)
             rise = max(after.requested_peak - before.requested, 0)
+            outside_before = self.non_torch.level(device)
             step = cut.steps[device] = Step(
                 rise=rise,
                 rise_without_workspaces=rise,
@@ -289,6 +315,13 @@ class Probe:
                     self._replay(cut, replayed, device, counts, settling, pauses.get(device))
             if settling.workspaces:
                 self._kept_workspaces.pop(device, None)
+            if after is not UNUSED:
+                outside = self.non_torch.level(device)
+                outside = outside and max(outside, outside_before or 0)
+                total = before.requested + step.rise
+                step.occupancy = Occupancy.of(total, after.reserved_peak, outside)
+            if step.reserved_rise:
+                step.allocator_settings = allocator.settings()
 
     def _make_do(
         self, cut: Cut, gap: str, device: int, settling: Settling, pauses: Interludes | None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.measure.blocks import Block, Key, Move, OwnBlocks
 from pytest_gpumem.measure.children.totals import Accounts, Contribution, Process
 from pytest_gpumem.measure.children.traces import activity_of, misses_lines
+from pytest_gpumem.measure.host_use import NO_TIME, NO_USE, HostUse
 from pytest_gpumem.measure.measurement import Measurement, Needs
 from pytest_gpumem.measure.probe import Cut
 from pytest_gpumem.measure.steps import Step, Tally
@@ -17,6 +18,15 @@ from pytest_gpumem.measure.tracing.trace import Activity, Trace
 
 Seen = dict[tuple[Process | None, int], tuple[list[Move], list[Block | None]]]
 """The moves of each process on each device, with their blocks. None stands for this process."""
+
+TIMED = (
+    "pinned depends on how far a DataLoader's thread or the GPU had got; baselines leave it out, "
+    "and max_pinned does not"
+)
+MANAGED = (
+    "{} of unified memory, such as a paged optimizer's state, is in neither peak nor total; "
+    "max_managed limits it"
+)
 
 
 @dataclass(eq=False)
@@ -29,7 +39,8 @@ class OpenSection:
     paused: list[OpenSection] = field(default_factory=list)
     """The sections that wait for this one to end, and are charged nothing meanwhile."""
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    """Of all processes together."""
+    """Of all processes together, as is the next."""
+    host: HostUse = NO_TIME
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     unknown: dict[str, str] = field(default_factory=dict)
     """Why each figure that could not be had is missing."""
@@ -64,6 +75,7 @@ class OpenSection:
         for device, step in self._with_children(own, contributions).items():
             self._draw(device, step, start, end)
             self.tallies[device].add(step)
+        self._add_host(cut.host, contributions)
 
     def adopt(self, block: Block) -> None:
         """Take a block for its own that no history showed it allocate."""
@@ -76,6 +88,7 @@ class OpenSection:
         if self._accounts:
             for device, step in self._with_children({}, gone).items():
                 self.tallies[device].add(step)
+            self._add_host(NO_USE, gone)
 
     def level_in_this_process(self, device: int) -> int:
         """How far this process's own level has moved."""
@@ -85,9 +98,18 @@ class OpenSection:
         """Bring the measurement up to date."""
         measurement = self.measurement
         measurement.ended, measurement.pending = now, False
-        measurement.devices = {d: tally.figures(self.unknown) for d, tally in self.tallies.items()}
+        measurement.devices = {
+            d: tally.figures(self.unknown, self.host) for d, tally in self.tallies.items()
+        }
+        if self.host.is_timed and self.host.pinned_rise >= MiB:
+            self.notes[TIMED] = None
         measurement.processes = self._accounts.figures() if self._accounts else []
-        measurement.unknown = dict(self.unknown)
+        measurement.unknown, most_reserved = dict(self.unknown), 0
+        for device, tally in self.tallies.items():
+            measurement.occupancy[device] = tally.occupancy
+            if tally.reserved > most_reserved:
+                measurement.allocator_settings = tally.allocator_settings
+                most_reserved = tally.reserved
         measurement.own_blocks = {}
         for (_, device), own in self._own_blocks.items():
             measurement.own_blocks.setdefault(device, []).append(own)
@@ -98,6 +120,11 @@ class OpenSection:
         measurement.notes = [
             *self.notes,
             *(self._accounts.notes() if self._accounts else []),
+            *(
+                [MANAGED.format(format_size(managed))]
+                if (managed := self.host.managed_rise)
+                else []
+            ),
             *(
                 f"the peak on cuda:{device} is a sum of separate peaks, which need not coincide"
                 for device, summed in self._summed.items()
@@ -153,12 +180,16 @@ class OpenSection:
     ) -> dict[int, Step]:
         if not (contributions or self._accounts):
             return own
-        self._accounts = self._accounts or Accounts(self.tallies)
+        self._accounts = self._accounts or Accounts(self.tallies, self.host)
         together = self._accounts.add(own, contributions)
         for device, (step, summed) in together.items():
             if self.tallies[device].level + step.rise > self.tallies[device].peak:
                 self._summed[device] = summed
         return {device: step for device, (step, _) in together.items()}
+
+    def _add_host(self, own: HostUse, contributions: list[Contribution]) -> None:
+        together = self._accounts.add_host(own, contributions) if self._accounts else own
+        self.host = self.host.then(together)
 
     def _draw(self, device: int, step: Step, start: float, end: float) -> None:
         level = self.tallies[device].level
@@ -168,4 +199,8 @@ class OpenSection:
             self.measurement.timeline.setdefault(device, []).extend(
                 [start + i * width, start + (i + 1) * width, level + top, level + last]
                 for i, (top, last) in enumerate(outline)
+            )
+            total, reserved, _, _ = step.occupancy
+            self.measurement.timeline_from_zero.setdefault(device, []).extend(
+                [min(total - step.rise + top, total), reserved] for top, _ in outline
             )

@@ -4,7 +4,9 @@ const MOST_LABELLED_PHASES = 12;
 const MOST_SHADED_PHASES = 200;
 const MOST_DROPS = 16;
 const MOST_CURVES = 24;
-const [AXIS_AND_LEGEND, LETTER_WIDTH] = [160, 5]; // pixels
+const [LETTER_WIDTH, TICK_WIDTH, PADDING] = [5, 75, 44]; // pixels, as are the next
+const TIMELINE_MARGIN = { l: 72, r: 112, b: 28, autoexpand: false }; // fixed, so that two charts line up
+const plotWidth = (width) => width - PADDING - TIMELINE_MARGIN.l - TIMELINE_MARGIN.r;
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const seriesColor = (index) => color(["accent", "teal", "violet", "amber", "green", "muted"][index % 6]);
@@ -42,7 +44,7 @@ function draw(node, { traces, layout, top }) {
 }
 
 // A 2 ms phase beside a 20 s load would vanish, so short stretches are widened.
-function timeAxis(moments) {
+function timeAxis(moments, width) {
   const times = distinct(moments).sort((a, b) => a - b);
   const least = (times.at(-1) - times[0]) / (2 * times.length);
   const places = new Map();
@@ -53,24 +55,31 @@ function timeAxis(moments) {
   });
   const clock = (time) => (time < 1 ? `${+(time * 1000).toPrecision(3)} ms` : `${+time.toFixed(2)} s`);
   const ticks = times.slice(0, 1);
+  const apart = (place * TICK_WIDTH) / Math.max(plotWidth(width), TICK_WIDTH);
   for (const time of times) {
     const last = ticks.at(-1);
-    if (places.get(time) - places.get(last) > place / 9 && clock(time) !== clock(last)) ticks.push(time);
+    if (places.get(time) - places.get(last) > apart && clock(time) !== clock(last)) ticks.push(time);
   }
   return {
     at: (time) => places.get(time),
-    xaxis: { tickvals: ticks.map((time) => places.get(time)), ticktext: ticks.map(clock), range: [0, place] },
+    xaxis: { tickvals: ticks.map((time) => places.get(time)), ticktext: ticks.map(clock), tickangle: 0, range: [0, place] },
   };
+}
+
+const shadedPhases = (test) => (test.phases.length > MOST_SHADED_PHASES ? [] : test.phases);
+
+function timeAxisOf(test, width) {
+  return timeAxis([
+    ...Object.values(test.timeline).flat().flatMap((row) => row.slice(0, 2)),
+    ...shadedPhases(test).flatMap((phase) => [phase.start, phase.end]),
+  ], width);
 }
 
 function timelineChart(test, width) {
   const devices = Object.entries(test.timeline);
   const stretches = devices.flatMap(([, rows]) => rows);
-  const phases = test.phases.length > MOST_SHADED_PHASES ? [] : test.phases;
-  const { at, xaxis } = timeAxis([
-    ...stretches.flatMap((row) => row.slice(0, 2)),
-    ...phases.flatMap((phase) => [phase.start, phase.end]),
-  ]);
+  const phases = shadedPhases(test);
+  const { at, xaxis } = timeAxisOf(test, width);
   const traces = devices.flatMap(([device, rows], index) => {
     const [name, tint] = [`GPU ${label(device)}`, seriesColor(index)];
     const corners = rows.flatMap(([start, end, top], i) => [
@@ -105,7 +114,7 @@ function timelineChart(test, width) {
   );
   const annotations = labelled.map((phase, index) => {
     const share = (at(phase.end) - at(phase.start)) / xaxis.range[1];
-    const room = Math.floor((share * (width - AXIS_AND_LEGEND)) / LETTER_WIDTH);
+    const room = Math.floor((share * plotWidth(width)) / LETTER_WIDTH);
     return {
       text: label(phase.name.length > room ? `${phase.name.slice(0, Math.max(room - 1, 1))}…` : phase.name),
       hovertext: label(phase.name), showarrow: false, font: { color: color("text") },
@@ -113,8 +122,29 @@ function timelineChart(test, width) {
       yshift: 16 * (highest(depths) - depths[index]),
     };
   });
-  const margin = { l: 10, r: 10, b: 10, t: 24 + 16 * highest(depths) };
+  const margin = { ...TIMELINE_MARGIN, t: 24 + 16 * highest(depths) };
   return { traces, layout: { xaxis, shapes, annotations, margin }, top: highest(stretches.map((row) => row[2])) };
+}
+
+// The same time, counted from zero and on the scale of the whole card.
+function cardChart(test, device, width) {
+  const { capacity, reserved, room, lacks_context: lacksContext, levels } = test.cards[device];
+  const { at, xaxis } = timeAxisOf(test, width);
+  const rows = (test.timeline[device] ?? []).slice(0, levels.length);
+  const band = (name, tint, levelOf) => ({
+    name, mode: "lines", line: { color: color(tint), width: 1.5 },
+    x: rows.flatMap(([start, end]) => [at(start), at(end)]),
+    y: rows.flatMap((_, index) => Array(2).fill(levelOf(...levels[index]))),
+    fill: "tonexty", fillcolor: translucent(color(tint), 0.2),
+  });
+  const outside = Math.max(capacity - room - reserved, 0);
+  const traces = [
+    band("requested", "accent", (requested) => requested),
+    band("reserved", "teal", (_, held) => held),
+    !lacksContext && band("+ context", "muted", (_, held) => held + outside),
+    { name: "capacity", mode: "lines", x: xaxis.range, y: [capacity, capacity], line: { color: color("red"), width: 1.5 } },
+  ].filter(Boolean);
+  return { traces, layout: { xaxis, margin: { ...TIMELINE_MARGIN, t: 6 } }, top: capacity };
 }
 
 // A phase's figures count from the level at which it began, so each limit is drawn as far from
