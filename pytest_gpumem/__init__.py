@@ -11,6 +11,7 @@ from importlib import import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pytest_gpumem.api.fixture import GpuMem
+    from pytest_gpumem.api.search.run import Search
     from pytest_gpumem.api.sweep import Point, Sweep
     from pytest_gpumem.data.errors import CheckFailed
     from pytest_gpumem.data.estimate import Estimate
@@ -27,6 +28,7 @@ __all__ = [
     "GpuMem",
     "Measurement",
     "Point",
+    "Search",
     "Sweep",
     "current",
     "load_results",
@@ -40,6 +42,7 @@ _HOMES = {
     "GpuMem": "api.fixture",
     "Measurement": "measure.measurement",
     "Point": "api.sweep",
+    "Search": "api.search.run",
     "Sweep": "api.sweep",
     "current": "hooks.runner",
     "load_results": "report.frame",

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
+from pytest_gpumem.data.sizes import format_size
+
+if TYPE_CHECKING:
+    from pytest_gpumem.api.recording import Recording
+    from pytest_gpumem.measure.measurement import Needs
+    from pytest_gpumem.measure.section import OpenSection
 
 
 def call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -26,3 +34,34 @@ def call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         f"gpumem: the function returned a {kind}, so its work never ran; "
         f"pass one that finishes it, such as `lambda: {remedy}`"
     )
+
+
+def measure_call(
+    recording: Recording,
+    name: str,
+    needs: Needs,
+    fn: Callable[..., object],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[OpenSection, int | None]:
+    """Measure a call. If it runs out of memory, also return the least that it needed."""
+    __tracebackhide__ = True
+    needed = None
+    with recording.measuring(name, needs) as opened:
+        try:
+            call(fn, *args, **kwargs)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            # The traceback still holds the call's tensors.
+            so_far = recording.meter.peek(opened)
+            held = min((f.residual or 0 for f in so_far.devices.values() if f.peak), default=0)
+            needed = max(so_far.peak or 0, held + (size_asked_for(error) or 0))
+            opened.notes[f"out of memory: it needed at least {format_size(needed)}"] = None
+    if failed_allocations := opened.measurement.failed_allocations:
+        recording.meter.expect_failed_allocations(failed_allocations)
+        if needed is None:  # a server caught it
+            needed = opened.measurement.peak or 0
+            opened.measurement.notes.append("out of memory, which the code under test caught")
+    return opened, needed

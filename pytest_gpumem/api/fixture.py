@@ -12,9 +12,11 @@ import pytest
 
 from pytest_gpumem.api import leaks, profiles
 from pytest_gpumem.api.announcer import Announcer
-from pytest_gpumem.api.calls import call
+from pytest_gpumem.api.calls import call, measure_call
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
+from pytest_gpumem.api.search.run import Search, Searcher
+from pytest_gpumem.api.search.space import Space, is_strategy
 from pytest_gpumem.api.sweep import Grid, Point, Sweep, is_axis
 from pytest_gpumem.checks import table
 from pytest_gpumem.checks.failure import Failure, failed
@@ -27,7 +29,6 @@ from pytest_gpumem.checks.keywords import (
     resolve_estimate,
 )
 from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Keywords, Section, SectionId
-from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.sizes import MiB, Size, format_exact, format_size, parse_size
@@ -129,8 +130,8 @@ class GpuMem:
         for number, (at, expected) in enumerate(estimates.items(), start=1):
             label, arguments = f"{name}[{grid.label(at)}]", grid.arguments(at)
             self._progress.show(f"{label}, point {number} of {len(estimates)}")
-            opened, needed = self._try_call(
-                label, table.needs_of(checks, expected), fn, **arguments
+            opened, needed = measure_call(
+                recording, label, table.needs_of(checks, expected), fn, **arguments
             )
             measurement = opened.measurement
             if (kept := _kept(measurement)) > MiB:
@@ -143,6 +144,35 @@ class GpuMem:
         sweep = Sweep(name, grid, measured, self._announcer)
         recording.attempt.sweeps.append(sweep.to_data())
         return sweep
+
+    def search(
+        self,
+        fn: Callable[..., object],
+        /,
+        estimate: EstimateSource | None = None,
+        runs: int = 200,
+        **space: Any,
+    ) -> Search:
+        """Look for arguments at which `fn` exceeds the estimate or a `max_` keyword.
+
+        Each of `space` is a list, a range or a Hypothesis strategy, with the simplest value first.
+        `seed`, if a number, picks other points. Fail with the simplest breach and the worst.
+        """
+        __tracebackhide__ = True
+        with _usage("gpumem.search"):
+            parse_keywords({"runs": runs or 0}, {"runs": partial(parse_count, least=2)})
+            seed = space.pop("seed") if type(space.get("seed")) is int else 0
+            given = {k: v for k, v in space.items() if _is_keyword(k, v) and not is_strategy(v)}
+            parsed = parse_keywords({**given, "estimate": estimate}, table.PARSERS)
+            checks = {name: value for name, value in parsed.items() if value is not None}
+            for name in table.inherited(checks):
+                raise KeywordError(f"{name} does not apply: a search's points have no baselines")
+            if not checks.keys() - {"max_undershoot", "max_overshoot"}:
+                raise KeywordError("give an estimate, or a limit such as max_peak, to break")
+            varied = Space({k: v for k, v in space.items() if k not in given}, seed)
+            name = self._name("search")
+            searcher = Searcher(name, fn, varied, checks, self._recording, self._progress)
+            return searcher.run(runs, seed, self._announcer)
 
     def largest(self, fn: Callable[[int], object], budget: Size, low: int = 1, *, high: int) -> int:
         """The largest `n` from `low` to `high` for which `fn(n)` peaks within `budget`."""
@@ -157,7 +187,7 @@ class GpuMem:
         while too_large - fits > 1:
             n = (fits + too_large) // 2
             self._progress.show(f"largest, trying {n}")
-            opened, needed = self._try_call(f"largest[{n}]", Needs(), fn, n)
+            opened, needed = measure_call(self._recording, f"largest[{n}]", Needs(), fn, n)
             peak = opened.measurement.required().peak or 0
             fits, too_large = (n, too_large) if needed is None and peak <= limit else (fits, n)
             if (kept := _kept(opened.measurement)) > max(MiB, limit // 100):
@@ -200,29 +230,6 @@ class GpuMem:
             if opened and recording.running:
                 phase = Section(SectionId("phase", path), opened.measurement, checks, estimate)
                 self._add_phase(phase, opened)
-
-    def _try_call(
-        self, name: str, needs: Needs, fn: Callable[..., object], /, *args: Any, **kwargs: Any
-    ) -> tuple[OpenSection, int | None]:
-        """Measure a call. If it runs out of memory, also return the least that it needed."""
-        needed = None
-        with self._recording.measuring(name, needs) as opened:
-            try:
-                call(fn, *args, **kwargs)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                # The traceback still holds the call's tensors.
-                so_far = self._recording.meter.peek(opened)
-                held = min((f.residual or 0 for f in so_far.devices.values() if f.peak), default=0)
-                needed = max(so_far.peak or 0, held + (size_asked_for(error) or 0))
-                opened.notes[f"out of memory: it needed at least {format_size(needed)}"] = None
-        if failed_allocations := opened.measurement.failed_allocations:
-            self._recording.meter.expect_failed_allocations(failed_allocations)
-            if needed is None:  # a server caught it
-                needed = opened.measurement.peak or 0
-                opened.measurement.notes.append("out of memory, which the code under test caught")
-        return opened, needed
 
     def _add_phase(self, phase: Section, opened: OpenSection) -> None:
         if opened.measurement.pending:  # a timeout or Ctrl-C struck while it was being read

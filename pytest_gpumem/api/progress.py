@@ -1,4 +1,4 @@
-"""A sign of life from a long sweep."""
+"""A sign of life from a long sweep or search."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from pytest_gpumem.checks.order import Curve, judge_growth
 from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import FIGURES, PEAKS
-from pytest_gpumem.data.results import SweepData
+from pytest_gpumem.data.results import SweepData, SweepPoint
 from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.measure.measurement import Measurement
 
@@ -174,43 +174,46 @@ class Sweep:
 
     def to_pandas(self) -> pandas.DataFrame:
         """One row for each point and each device that the sweep used."""
-        import pandas
-
-        measurements = [point.measurement for point in self.points]
-        used = {d for m in measurements for d, figures in m.devices.items() if figures.moved}
-        rows = [
-            {
-                **{_column(axis): value for axis, value in point.arguments.items()},
-                "device": device,
-                **{name: getattr(point.measurement.devices[device], name) for name in FIGURES},
-                **(dict.fromkeys(PEAKS) if point.out_of_memory else {}),
-                "estimate": point.estimate and point.estimate.for_device(device).peak,
-                "out_of_memory": point.out_of_memory,
-            }
-            for point in self.points
-            for device in sorted(used) or [0]
-        ]
-        return pandas.DataFrame(rows).astype(dict.fromkeys([*FIGURES, "estimate"], "Int64"))
+        return points_to_pandas(self.points)
 
     def to_data(self) -> SweepData:
         labels = self._grid.labels
-        return {
-            "name": self.name,
-            "axes": list(labels),
-            "points": [
-                {
-                    "point": {
-                        axis: _plain(value, labels[axis][i])
-                        for i, (axis, value) in zip(at, point.arguments.items(), strict=True)
-                    },
-                    "phase": point.measurement.name,
-                    "peak": point.peak,
-                    "estimate": point.estimate.peak if point.estimate else None,
-                    "out_of_memory": point.out_of_memory,
-                }
-                for at, point in self._points.items()
-            ],
+        points = []
+        for at, point in self._points.items():
+            pairs = zip(at, point.arguments.items(), strict=True)
+            values = {axis: plain(value, labels[axis][i]) for i, (axis, value) in pairs}
+            points.append(point_data(point, values))
+        return {"name": self.name, "axes": list(labels), "points": points}
+
+
+def points_to_pandas(points: list[Point]) -> pandas.DataFrame:
+    import pandas
+
+    measurements = [point.measurement for point in points]
+    used = {d for m in measurements for d, figures in m.devices.items() if figures.moved}
+    rows = [
+        {
+            **{_column(axis): value for axis, value in point.arguments.items()},
+            "device": device,
+            **{name: getattr(point.measurement.devices[device], name) for name in FIGURES},
+            **(dict.fromkeys(PEAKS) if point.out_of_memory else {}),
+            "estimate": point.estimate and point.estimate.for_device(device).peak,
+            "out_of_memory": point.out_of_memory,
         }
+        for point in points
+        for device in sorted(used) or [0]
+    ]
+    return pandas.DataFrame(rows).astype(dict.fromkeys([*FIGURES, "estimate"], "Int64"))
+
+
+def point_data(point: Point, values: Mapping[str, str | float]) -> SweepPoint:
+    return {
+        "point": dict(values),
+        "phase": point.measurement.name,
+        "peak": point.peak,
+        "estimate": point.estimate.peak if point.estimate else None,
+        "out_of_memory": point.out_of_memory,
+    }
 
 
 def _check_growth(
@@ -264,7 +267,7 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def _plain(value: Any, label: str) -> str | float:
+def plain(value: Any, label: str) -> str | float:
     """`value` as JSON can hold it."""
     if type(value) in (int, bool):
         return cast(int, value)

@@ -265,5 +265,11 @@ ONE_RANK = Patch(
 )
 """While a test plays one rank: what a launcher would set, and calls that need the absent ranks."""
 
+STRATEGY_CONSTANTS = Patch(
+    "hypothesis.internal.conjecture.providers.HypothesisProvider._maybe_draw_constant"
+)
+"""While a search draws. Hypothesis mixes in numbers from whichever modules are imported, so the
+choice of tests would change a verdict. The ends of the strategy's range take their place."""
+
 REPEATABLE_LOADING = Patch("$HF_DEACTIVATE_ASYNC_LOAD")
 """transformers loads on one thread, during `models.load`."""

@@ -1,0 +1,273 @@
+"""`gpumem.search`."""
+
+import itertools
+import random
+import re
+
+import pytest
+from hypothesis import strategies as st
+from support import STRICT, UPDATE, checks_failed
+
+from pytest_gpumem import load_results
+from pytest_gpumem.api.search import plan
+from pytest_gpumem.api.search.space import Space
+
+SERVER = """
+    from hypothesis import strategies as st
+
+    def serve(tokens, logprobs=None, n=1, stream=False, mode="a"):
+        scores = alloc(64) if logprobs and tokens > 700 and mode == "c" else None  # the fault
+        return alloc(n), scores
+
+    SPACE = dict(logprobs=[None, 1, 5], n=range(1, 9), stream=[False, True], mode=list("abcd"))
+"""
+
+
+def message_of(test):
+    [failure] = test["failures"]
+    return failure["message"]
+
+
+def failed(run):
+    return {name: checks_failed(test) for name, test in run.tests.items() if test["failures"]}
+
+
+def test_a_breach_is_told_once_with_the_simplest_call_the_worst_and_the_line(suite):
+    suite.write(
+        SERVER
+        + """
+    @pytest.mark.parametrize(
+        "tokens", [range(1, 1025), st.integers(1, 1024)], ids=["range", "strategy"]
+    )
+    def test_it(gpumem, tokens):
+        gpumem.search(serve, estimate="8 MiB", tokens=tokens, **SPACE)
+    """
+    )
+    run = suite.run("--gpumem-trace")
+    run.assert_outcomes(failed=2)
+    for test in run.tests.values():
+        message = message_of(test)
+        assert (
+            "simplest:\n    serve(tokens=701, logprobs=1, n=1, stream=False, mode='c')" in message
+        )
+        assert re.search(r"peak of 72\S* MiB, most of it at test_it.py:\d+.*\n.*n=8", message)
+        assert "# the fault" in message
+
+
+def test_points_reach_the_reports_and_no_baseline(suite):
+    suite.write(
+        SERVER
+        + """
+    def test_it(gpumem):
+        found = gpumem.search(serve, max_peak="8 MiB", runs=12, tokens=range(1, 701), **SPACE)
+        assert len(found) == 12 and list(found) == found.points
+        assert found.worst.peak == 8 * MiB
+        table = found.to_pandas()
+        assert list(table.peak) == list(table.n * MiB)
+        assert {1, 700} <= set(table.tokens)
+    """
+    )
+    suite.run(UPDATE).assert_outcomes(passed=1)
+    assert b"search" not in b"".join(suite.baselines().values())
+    run = suite.run(STRICT, "--gpumem-html=report.html")
+    run.assert_outcomes(passed=1)
+    [search] = run.tests["test_it"]["sweeps"]
+    assert [point["point"]["run number"] for point in search["points"]] == list(range(1, 13))
+    table = load_results(suite.path / "results.json", rows="phases")
+    assert list(table.phase) == [point["phase"] for point in search["points"]]
+    assert table.phase[0] == "search[tokens=1,logprobs=None,n=1,stream=False,mode=a]"
+    assert table.phase[1] in (suite.path / "report.html").read_text()
+
+
+def test_limits_leftovers_and_running_out(suite):
+    suite.write("""
+        @pytest.mark.parametrize("limit", [7, 8])
+        class TestBothSides:
+            def test_estimate(self, gpumem, limit):
+                gpumem.search(lambda n: alloc(n), lambda n: min(n, limit) * MiB, n=range(1, 9))
+
+            def test_kept_for_good(self, gpumem, limit):
+                kept = []
+                gpumem.search(lambda n: kept.append(alloc(n)), limit * MiB, n=range(1, 9))
+
+            @pytest.mark.parametrize("check", ["estimate", "max_peak", "max_residual"])
+            def test_kept_until_the_next(self, gpumem, limit, check):
+                kept = []
+
+                def replace(n):
+                    kept.clear()
+                    kept.append(alloc(n))
+
+                gpumem.search(replace, n=[6, 8, 7], **{check: limit * MiB})
+
+        def test_state_from_before_is_replaced(gpumem):
+            state = [alloc(8)]
+
+            def step(n):
+                state.clear()
+                state.append(alloc(8))
+                alloc(n)
+
+            gpumem.search(step, gpumem.profile(lambda: step(3)), n=[1, 2, 3])
+
+        def test_runs_out(gpumem):
+            gpumem.search(lambda n: alloc(n), max_peak="4 MiB", n=[1, 5, 1 << 20])
+
+        def test_runs_out_within_its_limit(gpumem):
+            found = gpumem.search(lambda n: alloc(n), max_peak=1 << 50, n=[1, 5, 1 << 20])
+            assert [point.out_of_memory for point in found] == [False, True, False]
+
+        def test_caught(gpumem):
+            with pytest.raises(pytest_gpumem.CheckFailed):
+                gpumem.search(lambda n: alloc(n), max_peak=0, n=[1])
+
+        def test_idle(gpumem):
+            gpumem.search(lambda n: None, max_peak=0, n=[1, 2])
+
+        def test_an_error_hides_no_breach(gpumem):
+            gpumem.search(lambda a, b: alloc(1 + 8 * a / (a == b)), 2 * MiB, a=[0, 1], b=[0, 1])
+
+        def test_arguments_are_used_up(gpumem):
+            gpumem.search(lambda sizes, seed: alloc(sizes.pop()), MiB, sizes=[[1]], seed=[1, 2])
+    """)
+    run = suite.run()
+    assert failed(run) == {
+        "TestBothSides::test_estimate[7]": ["estimate"],
+        "TestBothSides::test_kept_for_good[7]": ["estimate"],
+        **{
+            f"TestBothSides::test_kept_until_the_next[{check}-7]": [check]
+            for check in ("estimate", "max_peak", "max_residual")
+        },
+        "test_runs_out": ["max_peak"],
+        "test_caught": ["max_peak"],
+        "test_an_error_hides_no_breach": ["estimate"],
+    }
+    run.assert_outcomes(failed=8, passed=9)
+    ran_out = message_of(run.tests["test_runs_out"])
+    assert re.search(r"fn\(n=5\)\n.*ran out of memory:\n +fn\(n=1048576\)", ran_out)
+    assert "raised ZeroDivisionError" in message_of(run.tests["test_an_error_hides_no_breach"])
+    assert "no point used the GPU" in str(run.tests["test_idle"]["notes"])
+    assert "at 1 of 3 points" in str(run.tests["test_runs_out_within_its_limit"]["notes"])
+
+
+def test_mistakes_are_named(suite):
+    suite.write("""
+        from hypothesis import strategies as st
+
+        @pytest.mark.parametrize("keywords, message", [
+            (dict(), "at least one argument"),
+            (dict(n=[]), "n is empty"),
+            (dict(n=range(5, 1)), "n is empty"),
+            (dict(n=st.nothing()), "n is empty"),
+            (dict(n=st.integers(0, 9).filter(lambda n: False)), "n is empty"),
+            (dict(n=st.integers(5, 1)), "n: Cannot have max_value"),
+            (dict(n=range(10**30)), "give it a step"),
+            (dict(n=iter([1])), "must be a list, a range or"),
+            (dict(n=[1], max_peek="1 GiB"), "did you mean 'max_peak'"),
+            (dict(n=[1], max_peak=None), "give an estimate"),
+            (dict(n=[1], runs=1), "runs: 1 is not"),
+            (dict(n=[1], tolerance="1%"), "no baselines"),
+            (dict(n=[1], estimate=lambda m: 1), "the parameters here are"),
+        ])
+        def test_usage(gpumem, keywords, message):
+            with pytest.raises(pytest.UsageError, match=message):
+                gpumem.search(lambda n: alloc(n), **{"max_peak": MiB, **keywords})
+
+        def test_raises(gpumem):
+            gpumem.search(lambda n: alloc(1 / n), max_peak=MiB, n=[1, 0])
+
+        def test_never_runs(gpumem):
+            gpumem.search(lambda n: (alloc(n) for _ in "a"), max_peak=MiB, n=[1, 2])
+    """)
+    run = suite.run()
+    run.assert_outcomes(passed=13, failed=2)
+    assert "fn(n=0) raised ZeroDivisionError" in run.text
+    assert "returned a generator" in run.text
+
+
+def test_hypothesis_is_not_swayed_by_its_profile_or_by_what_is_imported(suite):
+    suite.write("""
+        import random
+
+        import hypothesis
+        from hypothesis import strategies as st
+
+        def test_it(gpumem):
+            def tried(**seed):
+                space = dict(n=st.integers(3, 10**6), x=st.floats(0, 1))
+                found = gpumem.search(lambda n, x: alloc(1), MiB, runs=15, **space, **seed)
+                return [point.arguments for point in found]
+
+            state, first = random.getstate(), tried()
+            assert first[:2] == [{"n": 3, "x": 0}, {"n": 10**6, "x": 1}]
+            import constants
+
+            before = hypothesis.settings.get_current_profile_name()
+            hypothesis.settings.register_profile("odd", max_examples=1, derandomize=True, phases=[])
+            hypothesis.settings.load_profile("odd")
+            try:
+                assert tried() == first != tried(seed=1)
+            finally:
+                hypothesis.settings.load_profile(before)
+            assert random.getstate() == state
+    """)
+    suite.write(f"SIZES = {list(range(1000, 900_000, 997))}", "constants.py", prelude="")
+    suite.run("-W", "error").assert_outcomes(passed=1)
+    assert not (suite.path / ".hypothesis").exists()
+
+
+def test_an_engine_in_a_child_process(suite):
+    suite.write("""
+        import subprocess, sys
+
+        ENGINE = '''
+        import sys, torch
+        for line in sys.stdin:
+            torch.empty(int(line) << 20, dtype=torch.uint8, device="cuda")
+            print(flush=True)
+        '''
+
+        def test_it(gpumem):
+            pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            with subprocess.Popen([sys.executable, "-c", ENGINE], **pipes) as engine:
+                def request(n):
+                    print(n, file=engine.stdin, flush=True)
+                    engine.stdout.readline()
+
+                request(1)
+                gpumem.search(request, estimate="20 MiB", n=range(1, 65))
+    """)
+    assert "request(n=21)" in message_of(suite.run().tests["test_it"])
+
+
+def tried(space, runs, seed=0, score=lambda place: 0):
+    scores = {}
+    for place in itertools.islice(plan.places(list(space.axes.values()), scores, seed), runs):
+        assert place not in scores
+        scores[place] = score(place)
+    return scores
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_space_is_tried_whole(seed):
+    lengths = random.Random(seed).choices(range(1, 8), k=3)
+    space = Space({f"x{i}": range(n) for i, n in enumerate(lengths)}, seed)
+    assert set(tried(space, 400, seed)) == set(itertools.product(*map(range, lengths)))
+
+
+def test_every_three_ends_meet_among_eight_ranges():
+    places = tried(Space({f"x{i}": range(1000) for i in range(8)}, 0), 100)
+    for axes in itertools.combinations(range(8), 3):
+        seen = {tuple(place[axis] for axis in axes) for place in places}
+        assert seen >= set(itertools.product([0, 999], repeat=3))
+
+
+def test_it_climbs_to_a_peak_that_needs_every_argument():
+    top = (2, 0, 3, 1, 2, 1, 0, 3)
+    space = Space({f"x{i}": list("abcd") for i in range(8)}, 0)
+    assert top in tried(space, 100, score=lambda place: sum(map(int.__eq__, place, top)))
+
+
+def test_a_strategy_gives_its_simplest_value_first_and_both_ends():
+    [axis] = Space({"n": st.integers(-5000, 300)}, 0).axes.values()
+    assert [axis.values[index] for index in axis.landmarks] == [0, 300, -5000]
