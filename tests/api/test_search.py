@@ -16,7 +16,8 @@ SERVER = """
     from hypothesis import strategies as st
 
     def serve(tokens, logprobs=None, n=1, stream=False, mode="a"):
-        scores = alloc(64) if logprobs and tokens > 700 and mode == "c" else None  # the fault
+        size = 64 * MiB if logprobs and tokens > 700 and mode == "c" else 0
+        scores = torch.empty(size, dtype=torch.uint8, device="cuda")  # the fault
         return alloc(n), scores
 
     SPACE = dict(logprobs=[None, 1, 5], n=range(1, 9), stream=[False, True], mode=list("abcd"))
@@ -256,7 +257,7 @@ def test_a_small_space_is_tried_whole(seed):
 
 
 def test_every_three_ends_meet_among_eight_ranges():
-    places = tried(Space({f"x{i}": range(1000) for i in range(8)}, 0), 100)
+    places = tried(Space({f"x{i}": range(1000) for i in range(8)}, 0), 200)
     for axes in itertools.combinations(range(8), 3):
         seen = {tuple(place[axis] for axis in axes) for place in places}
         assert seen >= set(itertools.product([0, 999], repeat=3))

@@ -20,6 +20,7 @@ _CANDIDATES = 4
 _DRAWS_BEFORE_GIVING_UP = 50
 _WORTH_OF_INTERIOR = 0.4  # a threshold is crossed at an end too, so the ends come first
 _WORTH_OF_REPEAT = 0.1
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 _Setting = tuple[int, int]
 """An axis, and one of its regions."""
@@ -75,7 +76,7 @@ class _Cover:
 
     def __init__(self, axes: Sequence[Axis], random: Random) -> None:
         self._random = random
-        self._regions = [_regions_of(axis) for axis in axes]
+        self._regions = [[_spread_over(r, random) for r in _regions_of(axis)] for axis in axes]
         self._worth = {
             (number, region): 1 if region < len(axis.landmarks) else _WORTH_OF_INTERIOR
             for number, axis in enumerate(axes)
@@ -87,7 +88,7 @@ class _Cover:
         for _ in range(_DRAWS_BEFORE_GIVING_UP):
             _, settings = max(self._candidate() for _ in range(_CANDIDATES))
             self._seen.update(map(frozenset, _groups(settings, range(1, _TOGETHER + 1))))
-            place = tuple(self._draw(self._regions[n][region]) for n, region in sorted(settings))
+            place = tuple(next(self._regions[n][region]) for n, region in sorted(settings))
             if place not in tried:
                 return place
         return None
@@ -113,11 +114,17 @@ class _Cover:
             worth * _WORTH_OF_REPEAT ** self._seen[group | {setting}] for group, worth in groups
         )
 
-    def _draw(self, region: range) -> int:
-        """Small sizes differ from each other more than large ones do, so they get a share."""
-        if region.start == 1 and self._random.random() < 0.5:
-            return min(int(region.stop ** self._random.random()), region[-1])
-        return self._random.choice(region)
+
+def _spread_over(region: range, random: Random) -> Iterator[int]:
+    """Steps of the golden ratio leave no wide gap, as chance would."""
+    share = random.random()
+    for count in itertools.count(1):
+        # Small sizes differ from each other more than large ones do, so they get further draws.
+        if region.start == 1 and count % 3 == 0:
+            yield min(int(region.stop ** random.random()), region[-1])
+        else:
+            share = (share + _GOLDEN_RATIO) % 1
+            yield region[int(share * len(region))]
 
 
 def _regions_of(axis: Axis) -> list[range]:
