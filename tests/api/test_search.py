@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import STRICT, UPDATE, checks_failed
 
 from pytest_gpumem import load_results
+from pytest_gpumem.api import progress
 from pytest_gpumem.api.search import plan
 from pytest_gpumem.api.search.space import Space
 
@@ -51,7 +52,9 @@ def test_a_breach_is_told_once_with_the_simplest_call_the_worst_and_the_line(sui
         assert (
             "simplest:\n    serve(tokens=701, logprobs=1, n=1, stream=False, mode='c')" in message
         )
-        assert re.search(r"peak of 72\S* MiB, most of it at test_it.py:\d+.*\n.*n=8", message)
+        assert re.search(
+            r"peak of 72\S* MiB on cuda:0, most of it at test_it.py:\d+.*\n.*n=8", message
+        )
         assert "# the fault" in message
 
 
@@ -205,9 +208,11 @@ def test_hypothesis_is_not_swayed_by_its_profile_or_by_what_is_imported(suite):
 
             before = hypothesis.settings.get_current_profile_name()
             hypothesis.settings.register_profile("odd", max_examples=1, derandomize=True, phases=[])
-            hypothesis.settings.load_profile("odd")
             try:
-                assert tried() == first != tried(seed=1)
+                for profile in ("odd", "default", "ci"):  # the last is loaded where CI is set
+                    hypothesis.settings.load_profile(profile)
+                    assert tried() == first
+                assert tried(seed=1) != first
             finally:
                 hypothesis.settings.load_profile(before)
             assert random.getstate() == state
@@ -217,28 +222,80 @@ def test_hypothesis_is_not_swayed_by_its_profile_or_by_what_is_imported(suite):
     assert not (suite.path / ".hypothesis").exists()
 
 
-def test_an_engine_in_a_child_process(suite):
+def test_a_server_in_a_child_process_with_an_estimate_for_each_card(suite, two_gpus):
+    suite.write(
+        """
+        import sys, torch
+
+        last_reply = []
+
+        def serve(first, second):
+            last_reply.clear()
+            last_reply.append(torch.empty(first << 20, dtype=torch.uint8, device=0))
+            torch.empty(second << 20, dtype=torch.uint8, device=1)  # the second card
+
+        for line in sys.stdin:
+            try:
+                print(serve(*map(int, line.split())), flush=True)
+            except torch.OutOfMemoryError:
+                print("error", flush=True)
+        """,
+        "server.py",
+        prelude="",
+    )
     suite.write("""
         import subprocess, sys
 
-        ENGINE = '''
-        import sys, torch
-        for line in sys.stdin:
-            torch.empty(int(line) << 20, dtype=torch.uint8, device="cuda")
-            print(flush=True)
-        '''
+        from pytest_gpumem import Estimate
 
-        def test_it(gpumem):
+        EACH = Estimate("40 MiB", devices={0: Estimate("40 MiB"), 1: Estimate("8 MiB")})
+
+        @pytest.fixture(scope="module")
+        def request_():
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            with subprocess.Popen([sys.executable, "-c", ENGINE], **pipes) as engine:
-                def request(n):
-                    print(n, file=engine.stdin, flush=True)
-                    engine.stdout.readline()
+            with subprocess.Popen([sys.executable, "server.py"], **pipes) as server:
+                def request(first=1, second=1):
+                    print(first, second, file=server.stdin, flush=True)
+                    return server.stdout.readline().strip()
 
-                request(1)
-                gpumem.search(request, estimate="20 MiB", n=range(1, 65))
+                request()
+                yield request
+
+        @pytest.mark.parametrize("first, second", [(40, 8), (41, 8), (40, 12)])
+        def test_cards(gpumem, request_, first, second):
+            request_(0, 0)
+            space = dict(first=range(1, first + 1), second=range(1, second + 1))
+            gpumem.search(request_, EACH, runs=8, **space)
+
+        @pytest.mark.parametrize("client", ["raises", "returns"])
+        def test_runs_out(gpumem, request_, client):
+            def ask(second):
+                if request_(1, second) == "error" and client == "raises":
+                    raise ConnectionError("status 500")
+
+            gpumem.search(ask, EACH, second=[1, 2, 1 << 20])
     """)
-    assert "request(n=21)" in message_of(suite.run().tests["test_it"])
+    run = suite.run("--gpumem-trace")
+    run.assert_outcomes(passed=1, failed=4)
+    assert "request(first=41, second=1)" in message_of(run.tests["test_cards[41-8]"])
+    message = message_of(run.tests["test_cards[40-12]"])
+    assert "simplest:\n    request(first=1, second=9)" in message
+    assert "peak of 12.00 MiB on cuda:1, most of it at server.py:9 in serve" in message
+    for client in ("raises", "returns"):
+        message = message_of(run.tests[f"test_runs_out[{client}]"])
+        assert "ran out of memory" in message
+        assert "simplest:\n    ask(second=1048576)" in message
+
+
+def test_a_long_search_shows_its_progress(suite, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    suite.write("""
+        def test_it(gpumem):
+            gpumem.search(lambda n: alloc(n), "8 MiB", runs=5, n=range(2, 10))
+    """)
+    run = suite.run()
+    assert "gpumem: search, run 2 of 5, up to 25% so far" in run.text
+    assert "gpumem: search found a breach, run 3" in run.text
 
 
 def tried(space, runs, seed=0, score=lambda place: 0):

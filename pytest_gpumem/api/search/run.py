@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.results import SweepData
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.judge.explain import first_line_behind
+from pytest_gpumem.measure.measurement import Measurement
 
 if TYPE_CHECKING:
     import pandas
@@ -83,7 +85,9 @@ class Searcher:
         finally:
             self._recording.attempt.sweeps.append(self._to_data())
         trials = self._trials.done
-        worst = max(trials, key=lambda trial: (trial.breaks, trial.score))
+        worst = max(
+            trials, key=lambda trial: (trial.breaks, trial.point.out_of_memory, trial.score)
+        )
         if simplest and simplest.opened:
             failures = [
                 self._worded(failure, simplest, worst, found_at)
@@ -154,14 +158,18 @@ class Searcher:
 
     def _worded(self, failure: Failure, simplest: Trial, worst: Trial, found_at: int) -> Failure:
         summary, _, advice = failure.message.partition("\n")
-        figure = worst.findings.failures[0].figure or "peak"
-        line = first_line_behind(worst.point.measurement, figure)
+        breach = max(worst.findings.failures, key=lambda each: each.excess)
+        figure = breach.figure or "peak"
+        measurement = _of_device(worst.point.measurement, figure, breach.device)
+        use = _use(replace(worst.point, measurement=measurement), figure)
+        card = "" if breach.device is None else f" on cuda:{breach.device}"
+        line = first_line_behind(measurement, figure)
         so_far = "" if self._runs_left else " that it had runs for"
         lines = [
             summary,
             f"The search found a breach at run {found_at}. The simplest{so_far}:",
             f"    {call_text(self._fn, simplest.point.arguments)}",
-            f"The worst of {len(self._trials.done)} points, with {_use(worst.point, figure)}"
+            f"The worst of {len(self._trials.done)} points, with {use}{card}"
             f"{line and f', most of it at {line}'}:",
             f"    {call_text(self._fn, worst.point.arguments)}",
             *(f"On the way, {error}" for error in self._errors[:1]),
@@ -195,6 +203,16 @@ def _one_of_each_check(failures: Sequence[Failure]) -> Iterator[Failure]:
     """Eight cards that break alike would repeat the calls eight times."""
     for check in dict.fromkeys(failure.check for failure in failures):
         yield max((f for f in failures if f.check == check), key=lambda failure: failure.excess)
+
+
+def _of_device(measurement: Measurement, figure: str, device: int | None) -> Measurement:
+    """Where each card has its own estimate, the one that breaks need not be the fullest."""
+    if device is None:
+        return measurement
+    trace = copy.copy(measurement.trace)
+    if trace and (moment := FIGURES[figure].sites):
+        trace[moment] = [site for site in trace[moment] if site["device"] == device]
+    return replace(measurement, devices={device: measurement.devices[device]}, trace=trace)
 
 
 def _use(point: Point, figure: str) -> str:

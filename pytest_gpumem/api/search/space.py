@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import math
 import reprlib
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -68,6 +69,8 @@ def label_of(value: object) -> str:
 
 
 def _source(value: object) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
     return _name_of(value) or repr(value)
 
 

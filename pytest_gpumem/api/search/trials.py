@@ -13,12 +13,13 @@ from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search.space import call_text, fresh, label_of
 from pytest_gpumem.api.sweep import Point
 from pytest_gpumem.checks import table
-from pytest_gpumem.checks.failure import Findings
+from pytest_gpumem.checks.failure import Failure, Findings, failed
 from pytest_gpumem.checks.keywords import resolve_estimate
 from pytest_gpumem.checks.section import Circumstances, Keywords, Section, SectionId
-from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.data.sizes import MiB, format_size
-from pytest_gpumem.measure.measurement import Measurement
+from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
+from pytest_gpumem.data.figures import FIGURES, PEAKS
+from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
@@ -62,20 +63,15 @@ class Trials:
         label = ",".join(f"{name}={label_of(value)}" for name, value in arguments.items())
         name = recording.unique_name(f"{self._name}[{label}]")
 
-        def call() -> object:
-            return self._fn(**fresh(arguments))
-
-        try:
-            opened, needed = measure_call(recording, name, table.needs_of(checks, estimate), call)
-        except Exception as error:
-            raise CallFailed(
-                f"{call_text(self._fn, arguments)} raised {type(error).__name__}: {error}"
-            ) from error
+        needs = table.needs_of(checks, estimate)
+        opened, needed, size_is_known = self._measure(name, needs, arguments)
         measurement = opened.measurement
         self._set_leftovers_aside(measurement)
         section = Section(SectionId("phase", name), measurement, checks, estimate, needed)
         section = profiles.without_padding(section)
         findings = table.check_keywords(section, self._circumstances)
+        if needed is not None and not size_is_known and not findings.failures:
+            findings = _ran_out_by_an_unknown_amount(section) or findings
 
         # The search reports a breach once, so the judge is given nothing to hold the point to.
         shown = section.estimate if needed is None else None
@@ -87,11 +83,42 @@ class Trials:
         self.done.append(trial)
         return trial
 
+    def _measure(
+        self, name: str, needs: Needs, arguments: dict[str, Any]
+    ) -> tuple[OpenSection, int | None, bool]:
+        """Also the least that it needed if it ran out, and whether that includes what failed."""
+        __tracebackhide__ = True
+        other_error, size_is_known = None, False
+
+        def call() -> object:
+            nonlocal other_error, size_is_known
+            try:
+                return self._fn(**fresh(arguments))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    size_is_known = size_asked_for(error) is not None
+                    raise
+                # A client has an error of its own for a server that ran out. The figures tell.
+                other_error = error
+                return None
+
+        opened, needed = measure_call(self._recording, name, needs, call)
+        try:
+            if other_error is not None and needed is None:
+                raise CallFailed(
+                    f"{call_text(self._fn, arguments)} raised "
+                    f"{type(other_error).__name__}: {other_error}"
+                ) from other_error
+        finally:
+            other_error = None  # its traceback holds the call's tensors, and this frame
+        return opened, needed, size_is_known
+
     def _set_leftovers_aside(self, measurement: Measurement) -> None:
         """A point that frees an earlier one's result must not seem smaller for it."""
         own_left: Counter[int] = Counter()
         for block in measurement.blocks_left():
             own_left[block.device] += block.size
+        is_set_aside = any(size > 0 for size in self._left.values())
         for device, figures in measurement.devices.items():
             inherited = max(self._left[device], 0)
             self._left[device] += figures.residual or 0
@@ -106,10 +133,22 @@ class Trials:
                 if own_size is not None and (size := getattr(figures, name)) is not None
             }
             measurement.devices[device] = replace(figures, **corrected)
-            if (kept := figures.residual or 0) > MiB:
-                measurement.notes.append(
-                    f"kept {format_size(kept)} on cuda:{device}; later points count from there"
-                )
+        if is_set_aside:  # so a note on what the dip does to the figures would be wrong
+            measurement.notes = [n for n in measurement.notes if not n.startswith("dipped ")]
+        if (measurement.residual or 0) > MiB:
+            measurement.notes.append("it kept memory, which does not count for later points")
+
+
+def _ran_out_by_an_unknown_amount(section: Section) -> Findings | None:
+    """A server that answers with an error leaves a low peak, and is the worst case all the same."""
+    limits = ["estimate", *(f"max_{name}" for name in PEAKS)]
+    if not (check := next((name for name in limits if name in section.keywords), None)):
+        return None
+    message = (
+        f"{section.id} ran out of memory in an allocation of unknown size, so its {check} does "
+        "not cover it.\nHold less at once, or leave this point out."
+    )
+    return failed(Failure(check, section.id, message, "peak"))
 
 
 def _score(section: Section) -> float:
