@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pytest_gpumem.api.fixture import GpuMem
     from pytest_gpumem.api.search.run import Search
+    from pytest_gpumem.api.steady import Steps
     from pytest_gpumem.api.sweep import Point, Sweep
     from pytest_gpumem.data.errors import CheckFailed
     from pytest_gpumem.data.estimate import Estimate
@@ -29,6 +30,7 @@ __all__ = [
     "Measurement",
     "Point",
     "Search",
+    "Steps",
     "Sweep",
     "current",
     "load_results",
@@ -43,6 +45,7 @@ _HOMES = {
     "Measurement": "measure.measurement",
     "Point": "api.sweep",
     "Search": "api.search.run",
+    "Steps": "api.steady",
     "Sweep": "api.sweep",
     "current": "hooks.runner",
     "load_results": "report.frame",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpumem.api import leaks, profiles
+from pytest_gpumem.api import leaks, levels, profiles, steady
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call, measure_call
 from pytest_gpumem.api.progress import Progress
@@ -87,23 +87,24 @@ class GpuMem:
         """
         __tracebackhide__ = True
         with _usage("gpumem.assert_no_leak"):
-            parsed = parse_keywords(
-                {"warmup": warmup, "repeats": repeats, "also_gate": also_gate},
-                {
-                    "warmup": partial(parse_count, least=0),
-                    "repeats": partial(parse_count, least=2),
-                    "also_gate": partial(parse_figures, among=leaks.MAY_ALSO_GATE),
-                },
-            )
-        within = SectionId("phase", name) if (name := self._enclosing()) else WHOLE_TEST
+            gated = _parse_leak_check(warmup, also_gate)
+            parse_keywords({"repeats": repeats}, {"repeats": partial(parse_count, least=2)})
         return leaks.assert_no_leak(
-            self._recording,
-            self._announcer,
-            fn,
-            (warmup, repeats),
-            parsed["also_gate"] or (),
-            within,
+            self._recording, self._announcer, fn, (warmup, repeats), gated, self._within()
         )
+
+    def assert_steady(
+        self, warmup: int = 2, *, also_gate: Collection[str] = ()
+    ) -> contextlib.AbstractContextManager[steady.Steps]:
+        """Fail if memory grows from step to step of a loop in the block, such as `trainer.fit()`.
+
+        A step is an optimizer's, or a call of the value's `step()`. It needs `warmup` and 8 more.
+        Growth in "reserved" or "collected" is a note, and a failure if `also_gate` names it.
+        """
+        __tracebackhide__ = True
+        with _usage("gpumem.assert_steady"):
+            gated = _parse_leak_check(warmup, also_gate)
+        return steady.assert_steady(self._recording, self._announcer, warmup, gated, self._within())
 
     def sweep(
         self, fn: Callable[..., object], /, estimate: EstimateSource | None = None, **axes: Any
@@ -250,6 +251,9 @@ class GpuMem:
         recording, path = _enclosing_phase.get()
         return path if recording is self._recording else ""
 
+    def _within(self) -> SectionId:
+        return SectionId("phase", name) if (name := self._enclosing()) else WHOLE_TEST
+
     def _name(self, name: str) -> str:
         enclosing = self._enclosing()
         return self._recording.unique_name(f"{enclosing}/{name}" if enclosing else name)
@@ -262,6 +266,17 @@ def _usage(call_name: str) -> Iterator[None]:
         yield
     except KeywordError as error:
         raise pytest.UsageError(f"{call_name}: {error}") from None
+
+
+def _parse_leak_check(warmup: object, also_gate: object) -> Collection[str]:
+    """Return the figures that are also gated."""
+    if warmup is None:
+        raise KeywordError("warmup: give a number, which may be 0")
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "warmup": partial(parse_count, least=0),
+        "also_gate": partial(parse_figures, among=levels.MAY_ALSO_GATE),
+    }
+    return parse_keywords({"warmup": warmup, "also_gate": also_gate}, parsers)["also_gate"] or ()
 
 
 def _is_keyword(name: str, value: object) -> bool:

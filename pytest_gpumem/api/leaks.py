@@ -3,68 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call
+from pytest_gpumem.api.levels import (
+    ALWAYS,
+    NON_TORCH,
+    Gauge,
+    Series,
+    add_reading,
+    findings_of,
+    needs_of,
+)
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.checks import growth
-from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import SectionId
-from pytest_gpumem.data.sizes import format_exact, format_size
-from pytest_gpumem.judge.explain import first_line_behind
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.measure.measurement import Needs
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
-    from pytest_gpumem.measure.steps import Tally
 
 _WINDOWS_WHEN_NOISY = 4
 _WINDOWS_WHILE_LOADING = 8
-_FIND_IT = "Find what each call leaves behind. If it is a cache that fills slowly, raise warmup."
-
-
-class _Watched(NamedTuple):
-    what: str
-    figure: str
-    level: Callable[[Tally], int | None]
-    advice: str
-
-
-_ALWAYS = (
-    _Watched("memory", "residual", lambda tally: tally.level, _FIND_IT),
-    _Watched(
-        "memory outside torch",
-        "non_torch",
-        lambda tally: None if tally.non_torch is None else tally.non_torch_level,
-        _FIND_IT,
-    ),
-    # The plugin frees them between calls, so the level would never show it.
-    _Watched(
-        "memory in cuBLAS workspaces",
-        "peak",
-        lambda tally: sum(tally.workspaces.values()),
-        "Each new stream keeps a workspace of its own. Make the stream once, and use it again.",
-    ),
-)
-_ON_REQUEST = (
-    _Watched(
-        "reserved memory",
-        "reserved",
-        lambda tally: tally.reserved_level,
-        "The allocator keeps a block of every size. Allocate the largest once, and take views.",
-    ),
-    _Watched(
-        "memory in reference cycles",
-        "collected",
-        lambda tally: tally.collected,
-        "Only the garbage collector frees it, at no set time. Break the cycle.",
-    ),
-)
-MAY_ALSO_GATE = tuple(each.figure for each in _ON_REQUEST)
-
-_Series = dict[tuple[_Watched, int], list[int]]
-"""The level before the first call and after each, by what is watched and on which device."""
 
 
 def assert_no_leak(
@@ -79,49 +42,33 @@ def assert_no_leak(
     __tracebackhide__ = True
     warmup, repeats = calls
     recording.suspect_garbage()
-    # What earlier tests have cached would hide growth in reserved memory.
-    needs = Needs(non_torch=True, empty_cache="reserved" in also_gate, residual_limit=0)
-    with recording.measuring("leak check", needs) as whole:
+    with recording.measuring("leak check", needs_of(also_gate)) as whole:
         for _ in range(warmup):
             call(fn)
         with recording.measuring("leak check", Needs()) as counted:
             grown = _growing(recording, counted, fn, repeats)
     kept = max(whole.measurement.required().residual or 0, 0)
 
-    leaking = {device for watched, device in grown if watched in _ALWAYS}
-    failures, notes = [], []
-    for (watched, device), levels in grown.items():
-        summary = _summary(watched, device, within, levels, warmup)
-        if watched.figure == "reserved" and device in leaking:
-            continue  # it follows the leak
-        if watched in _ALWAYS or watched.figure in also_gate:
-            message = f"{summary}.\n{watched.advice}"
-            failures.append(Failure("leak", within, message, watched.figure, device))
-        else:
-            line = first_line_behind(counted.measurement, watched.figure)
-            notes.append(
-                f"{summary}{line and f', at {line}'}; also_gate={[watched.figure]} fails that"
-            )
-    if kept and not failures:
-        notes.append(f"{format_size(kept)} is kept between calls, and is bounded")
-    announcer.require((Findings(failures, notes=notes, checked=True), counted))
+    amounts = {gauge: _amount(gauge, series, warmup) for gauge, series in grown.items()}
+    findings = findings_of(amounts, within, also_gate, counted.measurement, "call")
+    if kept and not findings.failures:
+        bounded = f"{format_size(kept)} is kept between calls, and is bounded"
+        findings = replace(findings, notes=[*findings.notes, bounded])
+    announcer.require((findings, counted))
     return kept
 
 
 def _growing(
     recording: Recording, counted: OpenSection, fn: Callable[[], object], repeats: int
-) -> _Series:
+) -> Series:
     """Call `fn` until it can be told which levels keep growing, and return those."""
     __tracebackhide__ = True
-    series: _Series = {}
+    series: Series = {}
     allowance = recording.non_torch_allowance
 
     def read() -> None:
         recording.meter.settle()
-        for device, tally in counted.tallies.items():
-            for watched in (*_ALWAYS, *_ON_REQUEST):
-                levels, level = series.setdefault((watched, device), []), watched.level(tally)
-                levels.append(level if level is not None else levels[-1] if levels else 0)
+        add_reading(series, counted)
 
     def repeat(times: int) -> None:
         __tracebackhide__ = True
@@ -131,7 +78,7 @@ def _growing(
 
     def deciding() -> list[list[int]]:
         """Reserved memory and garbage settle late in healthy code, and earn no more calls."""
-        return [levels for (watched, _), levels in series.items() if watched in _ALWAYS]
+        return [levels for (watched, _), levels in series.items() if watched in ALWAYS]
 
     def rested(levels: list[int]) -> bool:
         return max(levels[-2 * window :]) <= max(levels[: -2 * window], default=0)
@@ -145,7 +92,7 @@ def _growing(
         repeat(_WINDOWS_WHEN_NOISY * window - (len(noisy) - 1))
 
     # A real card loads kernels as they are first used, which looks like a leak until it stops.
-    outside = [levels for (watched, _), levels in series.items() if watched.figure == "non_torch"]
+    outside = [levels for (watched, _), levels in series.items() if watched is NON_TORCH]
     loading = [each for each in outside if growth.keeps_growing(each)] * bool(allowance)
     for _ in range(_WINDOWS_WHILE_LOADING):
         if not any(each[-1] - each[0] <= allowance and not rested(each) for each in loading):
@@ -164,11 +111,9 @@ def _growing(
     return {key: levels for key, levels in series.items() if grows(levels)}
 
 
-def _summary(
-    watched: _Watched, device: int, within: SectionId, levels: list[int], warmup: int
-) -> str:
+def _amount(gauge: Gauge, levels: list[int], warmup: int) -> str:
     calls, rise = len(levels) - 1, levels[-1] - levels[0]
     return (
-        f"{watched.what} on cuda:{device} in {within} grows by {format_size(rise // calls)} per "
-        f"call: {format_exact(rise)} over {calls} calls, after {warmup} to warm up"
+        f"{gauge.rate(rise / calls)} per call: {gauge.exact(rise)} over {calls} calls, "
+        f"after {warmup} to warm up"
     )

@@ -147,6 +147,8 @@ class OwnBlocks:
 
     live: dict[Block, None] = field(default_factory=dict)  # an ordered set
     older_freed: list[Block] = field(default_factory=list)
+    older_count: int = 0
+    """How many older blocks it freed, with or without a holder."""
     swept_older_garbage: bool = False
     level: int = 0
     _legs: list[_Leg] = field(default_factory=list)
@@ -177,6 +179,7 @@ class OwnBlocks:
                 self.level -= move.size
                 garbage += move.size * (move.kind == "collected")
             elif move.address:
+                self.older_count += 1
                 self.swept_older_garbage |= move.kind == "swept"
                 if block and block.holder is not None:
                     self.older_freed.append(block)

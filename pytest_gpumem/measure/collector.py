@@ -125,7 +125,11 @@ class Collector:
         return True
 
     def before_section(self) -> None:
-        if self._collections >= _COLLECTIONS_BEFORE_SETTING_ASIDE and not self._frozen_by_program:
+        if self._collections >= _COLLECTIONS_BEFORE_SETTING_ASIDE:
+            self.set_aside_again()
+
+    def set_aside_again(self) -> None:
+        if not self._frozen_by_program:
             self._collections, self.epoch = 0, self.epoch + 1
             self._set_aside()
 

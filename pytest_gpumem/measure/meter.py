@@ -87,6 +87,11 @@ class Meter:
         with self._lock, collector.paused():
             self._cut(self._probe.clean, lambda _: False)
 
+    def set_objects_aside(self) -> None:
+        """Spare the many boundaries to come a walk through what the test has imported or built."""
+        with self._lock:
+            self._collector.set_aside_again()
+
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]
 

@@ -123,6 +123,13 @@ class OpenSection:
         ]
         return measurement
 
+    def blocks_gained(self, device: int) -> int | None:
+        """How many more are alive than as it began. None if the allocator's history has a gap."""
+        if "own_peak" in self.unknown:
+            return None
+        owns = [own for (_, where), own in self._own_blocks.items() if where == device]
+        return sum(sum(block.alive for block in own.live) - own.older_count for own in owns)
+
     def older_keys_freed(self) -> list[Key]:
         return [block.key for own in self._own_blocks.values() for block in own.older_freed]
 

@@ -1,0 +1,119 @@
+"""What the leak checks watch, and how they word its growth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_gpumem.checks.failure import Failure, Findings
+from pytest_gpumem.checks.section import SectionId
+from pytest_gpumem.data.sizes import format_exact, format_size
+from pytest_gpumem.judge.explain import first_line_behind
+from pytest_gpumem.measure.measurement import Measurement, Needs
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.section import OpenSection
+
+
+class Watched(NamedTuple):
+    what: str
+    figure: str
+    level: Callable[[OpenSection, int], int | None]
+    """Of a section, on a device. None while it is unknown."""
+    advice: str = (
+        "Find what each {unit} leaves behind. If it is a cache that fills slowly, raise warmup."
+    )
+
+
+def _non_torch(section: OpenSection, device: int) -> int | None:
+    tally = section.tallies[device]
+    return None if tally.non_torch is None else tally.non_torch_level
+
+
+MEMORY = Watched("memory", "residual", lambda section, device: section.tallies[device].level)
+# Batches of changing size hide a few kept bytes, but not one more block.
+BLOCKS = Watched("the number of blocks", "residual", lambda section, d: section.blocks_gained(d))
+NON_TORCH = Watched("memory outside torch", "non_torch", _non_torch)
+# The plugin frees them at each reading, so the level would never show it.
+_WORKSPACES = Watched(
+    "memory in cuBLAS workspaces",
+    "peak",
+    lambda section, device: sum(section.tallies[device].workspaces.values()),
+    "Each new stream keeps a workspace of its own. Make the stream once, and use it again.",
+)
+_RESERVED = Watched(
+    "reserved memory",
+    "reserved",
+    lambda section, device: section.tallies[device].reserved_level,
+    "The allocator keeps a block of every size. Allocate the largest once, and take views.",
+)
+_CYCLES = Watched(
+    "memory in reference cycles",
+    "collected",
+    lambda section, device: section.tallies[device].collected,
+    "Only the garbage collector frees it, at no set time. Break the cycle.",
+)
+ALWAYS = (MEMORY, BLOCKS, NON_TORCH, _WORKSPACES)
+_ON_REQUEST = (_RESERVED, _CYCLES)
+MAY_ALSO_GATE = tuple(each.figure for each in _ON_REQUEST)
+
+
+class Gauge(NamedTuple):
+    watched: Watched
+    device: int | None
+
+    def __str__(self) -> str:
+        return self.watched.what + ("" if self.device is None else f" on cuda:{self.device}")
+
+    def rate(self, amount: float) -> str:
+        if self.watched is BLOCKS:
+            return f"{amount:,.{0 if amount >= 10 else 2}f}".removesuffix(".00")
+        return format_size(int(amount)) if amount >= 1 else "under 1 B"
+
+    def exact(self, amount: int) -> str:
+        return f"{amount:,}" if self.watched is BLOCKS else format_exact(amount)
+
+
+Series = dict[Gauge, list[int]]
+
+
+def needs_of(also_gate: Collection[str]) -> Needs:
+    # What earlier tests have cached would hide growth in reserved memory.
+    return Needs(non_torch=True, empty_cache="reserved" in also_gate, residual_limit=0)
+
+
+def add_reading(series: Series, section: OpenSection) -> None:
+    """Append each level as of the last boundary. One that is unknown is taken to stand still."""
+    for device in section.tallies:
+        for watched in (*ALWAYS, *_ON_REQUEST):
+            levels = series.setdefault(Gauge(watched, device), [])
+            level = watched.level(section, device)
+            levels.append(level if level is not None else levels[-1] if levels else 0)
+
+
+def findings_of(
+    growth: Mapping[Gauge, str],
+    within: SectionId,
+    also_gate: Collection[str],
+    measurement: Measurement,
+    unit: str,
+) -> Findings:
+    """`growth` says by how much each gauge grows for each `unit`, a call or a step."""
+    leaking = {device for watched, device in growth if watched in ALWAYS}
+    failures, notes = [], []
+    for gauge, amount in growth.items():
+        watched, device = gauge
+        if watched is _RESERVED and device in leaking:
+            continue  # it follows the leak
+        if watched is BLOCKS and Gauge(MEMORY, device) in growth:
+            continue
+        summary = f"{gauge} in {within} grows by {amount}"
+        if watched in ALWAYS or watched.figure in also_gate:
+            message = f"{summary}.\n{watched.advice.format(unit=unit)}"
+            failures.append(Failure("leak", within, message, watched.figure, device))
+        else:
+            line = first_line_behind(measurement, watched.figure)
+            notes.append(
+                f"{summary}{line and f', at {line}'}; also_gate={[watched.figure]} fails that"
+            )
+    return Findings(failures, notes=notes, checked=True)

@@ -1,0 +1,175 @@
+"""The leak check for a loop that belongs to someone else: read the level after each step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from pytest_gpumem.api import levels
+from pytest_gpumem.api.announcer import Announcer
+from pytest_gpumem.api.grown_lines import growth_in
+from pytest_gpumem.api.levels import Gauge
+from pytest_gpumem.api.recording import Recording
+from pytest_gpumem.checks import growth
+from pytest_gpumem.checks.failure import Failure, Findings, combined, failed
+from pytest_gpumem.checks.section import SectionId
+from pytest_gpumem.data.results import TraceData
+
+if TYPE_CHECKING:
+    from pytest_gpumem.measure.section import OpenSection
+
+_NAME = "assert_steady"
+_BETWEEN_TRACES = 1.05  # times as many steps: summing up a trace walks every live block
+
+
+class Steps:
+    """The value of `with gpumem.assert_steady()`."""
+
+    def __init__(self, recording: Recording, section: OpenSection, warmup: int) -> None:
+        self._recording, self._section = recording, section
+        self._has_ended = False
+        self._readings = _Readings(warmup, are_told=False)
+
+    def step(self) -> None:
+        """Mark the end of a step. Once this is called, optimizers' steps no longer count."""
+        if self._has_ended:
+            raise RuntimeError("gpumem.assert_steady: step() was called after the block had ended")
+        if not self._readings.are_told:
+            self._readings = _Readings(self._readings.warmup, are_told=True)
+        self._readings.take(self._recording, self._section)
+
+    def _optimizer_stepped(self) -> None:
+        if self._recording.running and not self._readings.are_told:
+            self._readings.take(self._recording, self._section)
+
+
+class _Readings:
+    """One after the last step of the warm-up, and one after each later step."""
+
+    def __init__(self, warmup: int, are_told: bool) -> None:
+        self.are_told = are_told
+        """Whether the test marks the steps, in place of an optimizer."""
+        self.warmup, self.first_step, self.steps = warmup, max(warmup, 1), 0
+        self.series: levels.Series = {}
+        self.traces: dict[int, TraceData] = {}  # by reading
+
+    def take(self, recording: Recording, section: OpenSection) -> None:
+        self.steps += 1
+        recording.meter.settle()
+        if (number := self.steps - self.first_step) < 0:
+            return
+        if number == 0:
+            recording.meter.set_objects_aside()
+        levels.add_reading(self.series, section)
+        is_due = section.trace and number >= max(self.traces, default=0) * _BETWEEN_TRACES
+        if is_due and (trace := recording.meter.peek(section).trace):
+            self.traces[number] = trace
+
+    def step_of(self, reading: int) -> int:
+        return self.first_step + reading
+
+
+def assert_steady(
+    recording: Recording,
+    announcer: Announcer,
+    warmup: int,
+    also_gate: Collection[str],
+    within: SectionId,
+) -> contextlib.AbstractContextManager[Steps]:
+    message = f"{_NAME} watched nothing.\nWrite `with gpumem.{_NAME}():` around the loop."
+    unless_entered = failed(Failure("leak", within, message, subject="not entered"))
+    attempt = recording.attempt
+    attempt.findings.append(unless_entered)
+
+    @contextlib.contextmanager
+    def watching() -> Iterator[Steps]:
+        __tracebackhide__ = True
+        from pytest_gpumem.measure import optimizers  # imports torch
+
+        attempt.findings[:] = [each for each in attempt.findings if each is not unless_entered]
+        recording.suspect_garbage()
+        with recording.measuring(_NAME, levels.needs_of(also_gate)) as section:
+            steps = Steps(recording, section, warmup)
+            try:
+                with optimizers.after_each_step(steps._optimizer_stepped):
+                    yield steps
+            finally:
+                steps._has_ended = True
+        if recording.running:
+            section.measurement.required()
+            allowance = recording.non_torch_allowance
+            findings = _judge(steps._readings, section, allowance, also_gate, within)
+            announcer.require((findings, section))
+
+    return watching()
+
+
+def _judge(
+    readings: _Readings,
+    section: OpenSection,
+    non_torch_allowance: int,
+    also_gate: Collection[str],
+    within: SectionId,
+) -> Findings:
+    if readings.steps < readings.warmup + growth.FEWEST_READINGS:
+        return failed(_too_few(readings, within))
+    # A loop that replays a CUDA graph allocates nothing, and neither does it step an optimizer.
+    tallies = section.tallies.values()
+    if not any(t.peak or t.non_torch or (t.in_use and readings.are_told) for t in tallies):
+        return Findings(unchecked=[f"{_NAME} checked nothing: the loop did not use the GPU"])
+
+    trends, notes = {}, []
+    for gauge, series in readings.series.items():
+        trend = growth.trend_of(series)
+        if gauge.watched is not levels.BLOCKS:  # three things that are each made once look alike
+            trend = trend or growth.staircase_in(series)
+        is_small = series[-1] - series[0] <= non_torch_allowance
+        if trend and gauge.watched is levels.NON_TORCH and non_torch_allowance and is_small:
+            notes.append(
+                f"{gauge} grows by {_amount(gauge, readings, trend)}; that is within "
+                "gpumem_non_torch_allowance and may be kernels loading, so run more steps to tell"
+            )
+        elif trend:
+            trends[gauge] = trend
+    if not any(watched in levels.ALWAYS for watched, _ in trends):
+        notes += _climbs(readings)
+
+    measurement = section.measurement
+    if trends and len(readings.traces) > 1:
+        first = min(sorted(readings.traces)[-2], *(trend.first for trend in trends.values()))
+        measurement.trace = growth_in([t for at, t in readings.traces.items() if at >= first])
+    amounts = {gauge: _amount(gauge, readings, trend) for gauge, trend in trends.items()}
+    findings = levels.findings_of(amounts, within, also_gate, measurement, "step")
+    return combined([findings, Findings(notes=notes)])
+
+
+def _amount(gauge: Gauge, readings: _Readings, trend: growth.Trend) -> str:
+    first = readings.step_of(trend.first)
+    return f"{gauge.rate(trend.per_reading)} per step, from step {first} to step {readings.steps}"
+
+
+def _climbs(readings: _Readings) -> Iterator[str]:
+    """A list that is emptied after each epoch is bounded, but by the size of the data."""
+    for gauge, series in readings.series.items():
+        climb = growth.longest_climb(series)
+        if gauge.watched is levels.MEMORY and len(climb) >= growth.FEWEST_READINGS:
+            yield (
+                f"{gauge} rose by {gauge.exact(series[climb[-1]] - series[climb[0]])} from step "
+                f"{readings.step_of(climb[0])} to step {readings.step_of(climb[-1])}, and then "
+                "stopped; if an epoch's end stopped it, it grows with the data set"
+            )
+
+
+def _too_few(readings: _Readings, within: SectionId) -> Failure:
+    advice = (
+        "Run more steps. With gradient accumulation, only the optimizer's steps count."
+        if readings.steps
+        else "No torch.optim optimizer stepped in this process. Write `with "
+        f"gpumem.{_NAME}() as steady:`, and call `steady.step()` after each step."
+    )
+    message = (
+        f"{_NAME} saw too few steps in {within} to tell: {readings.steps}, where it needs "
+        f"{readings.warmup} to warm up and {growth.FEWEST_READINGS} more.\n{advice}"
+    )
+    return Failure("leak", within, message, subject="too few steps")
