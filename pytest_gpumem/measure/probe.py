@@ -345,7 +345,7 @@ class Probe:
         )
         found = replay(events, boundary, pauses)
         kept -= {event["addr"] for event in events if event["action"] != "alloc"}
-        kept |= newly_kept.keys()
+        kept.update(newly_kept)
 
         step.rise, step.rise_without_workspaces = found.rise, found.rise_without_workspaces
         step.steady_rise, step.dip, step.workspaces = found.steady_rise, found.dip, found.workspaces

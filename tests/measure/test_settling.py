@@ -60,6 +60,19 @@ def test_no_workspace_is_freed_under_a_live_graph(suite):
     assert (run.tests["test_after"]["residual"], run.tests["test_after"]["notes"]) == (0, [])
 
 
+def test_a_workspace_that_goes_with_its_graph_hides_no_residual(suite):
+    suite.write("""
+        def test_it(gpumem):
+            a = torch.ones(512, 512, device="cuda")
+            with torch.cuda.stream(torch.cuda.Stream()):
+                a @ a
+            with gpumem.phase("capture"), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                a @ a
+            KEPT.append(alloc(1))
+    """)
+    assert suite.run().tests["test_it"]["residual"] == 1 << 20
+
+
 def test_a_free_that_waits_on_a_stream_is_no_residual(suite):
     suite.write("""
         @pytest.mark.gpumem
