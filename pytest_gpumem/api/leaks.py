@@ -80,6 +80,10 @@ def _growing(
         """Reserved memory and garbage settle late in healthy code, and earn no more calls."""
         return [levels for (watched, _), levels in series.items() if watched in ALWAYS]
 
+    def is_noisy(levels: list[int]) -> bool:
+        is_timed = any(each is levels and gauge.is_timed(counted) for gauge, each in series.items())
+        return growth.is_noisy(levels) or (is_timed and len(set(levels)) > 1)
+
     def rested(levels: list[int]) -> bool:
         return max(levels[-2 * window :]) <= max(levels[: -2 * window], default=0)
 
@@ -88,7 +92,7 @@ def _growing(
     window = max(repeats, growth.NOISY_WINDOW)
     if paused := any(map(growth.may_only_pause, deciding())):
         repeat(window)
-    if noisy := next(filter(growth.is_noisy, deciding()), None):
+    if noisy := next(filter(is_noisy, deciding()), None):
         repeat(_WINDOWS_WHEN_NOISY * window - (len(noisy) - 1))
 
     # A real card loads kernels as they are first used, which looks like a leak until it stops.
@@ -102,7 +106,7 @@ def _growing(
     def grows(levels: list[int]) -> bool:
         if any(levels is each for each in loading):
             return not rested(levels)
-        if growth.is_noisy(levels):
+        if is_noisy(levels):
             return len(levels) > 2 * window and growth.outgrows_its_noise(levels, window)
         if paused and growth.may_only_pause(levels[: repeats + 1]):
             return growth.grows_again(levels, after=repeats)

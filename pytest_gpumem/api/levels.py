@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import SectionId
+from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.sizes import format_exact, format_size
 from pytest_gpumem.judge.explain import first_line_behind
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -30,10 +31,15 @@ def _non_torch(section: OpenSection, device: int) -> int | None:
     return None if tally.non_torch is None else tally.non_torch_level
 
 
+def _pinned(section: OpenSection, _device: int) -> int | None:
+    return None if "pinned_residual" in section.unknown else section.host.pinned_change
+
+
 MEMORY = Watched("memory", "residual", lambda section, device: section.tallies[device].level)
 # Batches of changing size hide a few kept bytes, but not one more block.
 BLOCKS = Watched("the number of blocks", "residual", lambda section, d: section.blocks_gained(d))
 NON_TORCH = Watched("memory outside torch", "non_torch", _non_torch)
+PINNED = Watched("pinned memory", "pinned_residual", _pinned)
 # The plugin frees them at each reading, so the level would never show it.
 _WORKSPACES = Watched(
     "memory in cuBLAS workspaces",
@@ -53,7 +59,7 @@ _CYCLES = Watched(
     lambda section, device: section.tallies[device].collected,
     "Only the garbage collector frees it, at no set time. Break the cycle.",
 )
-ALWAYS = (MEMORY, BLOCKS, NON_TORCH, _WORKSPACES)
+ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _WORKSPACES)
 _ON_REQUEST = (_RESERVED, _CYCLES)
 MAY_ALSO_GATE = tuple(each.figure for each in _ON_REQUEST)
 
@@ -64,6 +70,10 @@ class Gauge(NamedTuple):
 
     def __str__(self) -> str:
         return self.watched.what + ("" if self.device is None else f" on cuda:{self.device}")
+
+    def is_timed(self, section: OpenSection) -> bool:
+        """Whether it depends on how many batches a DataLoader's thread has got ready."""
+        return self.watched is PINNED and section.host.is_timed
 
     def rate(self, amount: float) -> str:
         if self.watched is BLOCKS:
@@ -84,9 +94,10 @@ def needs_of(also_gate: Collection[str]) -> Needs:
 
 def add_reading(series: Series, section: OpenSection) -> None:
     """Append each level as of the last boundary. One that is unknown is taken to stand still."""
-    for device in section.tallies:
-        for watched in (*ALWAYS, *_ON_REQUEST):
-            levels = series.setdefault(Gauge(watched, device), [])
+    for watched in (*ALWAYS, *_ON_REQUEST):
+        per_device = FIGURES[watched.figure].per_device
+        for device in list(section.tallies) if per_device else [0]:
+            levels = series.setdefault(Gauge(watched, device if per_device else None), [])
             level = watched.level(section, device)
             levels.append(level if level is not None else levels[-1] if levels else 0)
 

@@ -115,14 +115,17 @@ def _judge(
     if readings.steps < readings.warmup + growth.FEWEST_READINGS:
         return failed(_too_few(readings, within))
     # A loop that replays a CUDA graph allocates nothing, and neither does it step an optimizer.
-    tallies = section.tallies.values()
-    if not any(t.peak or t.non_torch or (t.in_use and readings.are_told) for t in tallies):
+    used = (
+        t.peak or t.non_torch or (t.in_use and readings.are_told) for t in section.tallies.values()
+    )
+    if not (any(used) or section.host.pinned_rise):
         return Findings(unchecked=[f"{_NAME} checked nothing: the loop did not use the GPU"])
 
     trends, notes = {}, []
     for gauge, series in readings.series.items():
         trend = growth.trend_of(series)
-        if gauge.watched is not levels.BLOCKS:  # three things that are each made once look alike
+        # Equal stairs mean little in a count, or in a queue of batches that is filling.
+        if not (gauge.watched is levels.BLOCKS or gauge.is_timed(section)):
             trend = trend or growth.staircase_in(series)
         is_small = series[-1] - series[0] <= non_torch_allowance
         if trend and gauge.watched is levels.NON_TORCH and non_torch_allowance and is_small:

@@ -368,3 +368,95 @@ def test_the_trainer_of_transformers(suite, nothing_frozen):
     run = suite.run("--gpumem-trace")
     assert_only_leaks_fail(run)
     assert messages(run)["test_it[leaks]"].splitlines()[3].endswith("# the fault")
+
+
+def test_both_leak_checks_see_pinned_memory(suite):
+    suite.write(
+        LOOP
+        + """
+    @pytest.mark.parametrize("kept", [3, None], ids=["bounded", "leaks"])
+    class TestBothSides:
+        @pytest.fixture(params=["copies", "loader"])
+        def pin(self, request, kept):
+            buffers = collections.deque(maxlen=kept)
+            data = torch.ones(100, 1024)
+            if request.param == "loader":
+                batches = iter(torch.utils.data.DataLoader(data, num_workers=1, pin_memory=True))
+            else:
+                batches = (row.pin_memory() for row in data)
+
+            def pin(*_):
+                buffers.append(next(batches))
+                buffers[-1].to("cuda", non_blocking=True)
+
+            yield pin
+            buffers.clear()
+
+        def test_calls(self, gpumem, pin):
+            gpumem.assert_no_leak(pin)
+
+        def test_steps(self, gpumem, pin):
+            with gpumem.assert_steady():
+                train(24, pin)
+    """
+    )
+    run = suite.run()
+    assert_only_leaks_fail(run)
+    for name in failed(run):
+        assert messages(run)[name].startswith("pinned memory in the whole test grows by ")
+    assert "4.00 KiB per step" in run.text
+    assert "4.00 KiB per call" in run.text
+
+
+def test_a_compiled_optimizer_a_graph_and_a_child(suite):
+    suite.write(
+        LOOP
+        + """
+    import subprocess, sys
+
+    SERVER = '''
+    import sys, torch
+    kept = []
+    for line in sys.stdin:
+        kept += [torch.ones(75, device="cuda")] * int(line)
+        print(flush=True)
+    '''
+
+    @pytest.fixture(scope="module")
+    def server():
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as server:
+            yield server
+
+    @pytest.mark.parametrize("leak", [0, 1], ids=["steady", "leaks"])
+    class TestBothSides:
+        def test_compiled(self, gpumem, leak):
+            def compiled(*args, **kwargs):
+                optimizer = torch.optim.SGD(*args, **kwargs)
+                optimizer.step = torch.compile(optimizer.step, backend="eager")
+                return optimizer
+
+            with gpumem.assert_steady():
+                train(10, lambda step: leak and keep(), compiled)
+
+        def test_graph(self, gpumem, leak):
+            weight = torch.ones(8, device="cuda", requires_grad=True)
+            weight.grad, optimizer = weight.detach().clone(), torch.optim.SGD([weight])
+            with gpumem.assert_steady() as steady:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    optimizer.step()
+                for _ in range(10):
+                    graph.replay()
+                    leak and keep()
+                    steady.step()
+            graph.reset()
+
+        def test_child(self, gpumem, server, leak):
+            with gpumem.assert_steady() as steady:
+                for _ in range(10):
+                    print(leak, file=server.stdin, flush=True)
+                    server.stdout.readline()
+                    steady.step()
+    """
+    )
+    assert_only_leaks_fail(suite.run())
