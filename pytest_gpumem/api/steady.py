@@ -115,9 +115,8 @@ def _judge(
     if readings.steps < readings.warmup + growth.FEWEST_READINGS:
         return failed(_too_few(readings, within))
     # A loop that replays a CUDA graph allocates nothing, and neither does it step an optimizer.
-    used = (
-        t.peak or t.non_torch or (t.in_use and readings.are_told) for t in section.tallies.values()
-    )
+    tallies = section.tallies.values()
+    used = (t.peak or t.non_torch or (t.in_use and readings.are_told) for t in tallies)
     if not (any(used) or section.host.pinned_rise):
         return Findings(unchecked=[f"{_NAME} checked nothing: the loop did not use the GPU"])
 

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 
-import torch
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -35,7 +35,7 @@ def after_each_step(on_step: Callable[[], None]) -> Iterator[None]:
         in_this_round.add(optimizer)
 
     with (
-        register_optimizer_step_pre_hook(torch._disable_dynamo(before)),
-        register_optimizer_step_post_hook(torch._disable_dynamo(after)),
+        register_optimizer_step_pre_hook(_disable_dynamo(before)),
+        register_optimizer_step_post_hook(_disable_dynamo(after)),
     ):
         yield

@@ -104,6 +104,18 @@ def test_limits_leftovers_and_running_out(suite):
 
                 gpumem.search(replace, n=[6, 8, 7], **{check: limit * MiB})
 
+            @pytest.mark.parametrize("kept", ["all", "last"])
+            def test_total(self, gpumem, limit, kept):
+                results, weights = [], alloc(3)
+
+                def serve(n):
+                    if kept == "last":
+                        results.clear()
+                    results.append(alloc(n))
+
+                held = torch.cuda.memory_stats()["requested_bytes.all.current"]
+                gpumem.search(serve, max_total=held + limit * MiB, n=[6, 8, 7])
+
         def test_state_from_before_is_replaced(gpumem):
             state = [alloc(8)]
 
@@ -142,11 +154,13 @@ def test_limits_leftovers_and_running_out(suite):
             f"TestBothSides::test_kept_until_the_next[{check}-7]": [check]
             for check in ("estimate", "max_peak", "max_residual")
         },
+        "TestBothSides::test_total[all-7]": ["max_total"],
+        "TestBothSides::test_total[last-7]": ["max_total"],
         "test_runs_out": ["max_peak"],
         "test_caught": ["max_peak"],
         "test_an_error_hides_no_breach": ["estimate"],
     }
-    run.assert_outcomes(failed=8, passed=9)
+    run.assert_outcomes(failed=10, passed=11)
     ran_out = message_of(run.tests["test_runs_out"])
     assert re.search(r"fn\(n=5\)\n.*ran out of memory:\n +fn\(n=1048576\)", ran_out)
     assert "raised ZeroDivisionError" in message_of(run.tests["test_an_error_hides_no_breach"])

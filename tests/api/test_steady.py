@@ -390,6 +390,7 @@ def test_both_leak_checks_see_pinned_memory(suite):
                 buffers[-1].to("cuda", non_blocking=True)
 
             yield pin
+            batches = None
             buffers.clear()
 
         def test_calls(self, gpumem, pin):

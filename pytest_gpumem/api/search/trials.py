@@ -114,7 +114,8 @@ class Trials:
         return opened, needed, size_is_known
 
     def _set_leftovers_aside(self, measurement: Measurement) -> None:
-        """A point that frees an earlier one's result must not seem smaller for it."""
+        """A point that frees an earlier one's result must not seem smaller for it, nor one
+        that runs beside it larger."""
         own_left: Counter[int] = Counter()
         for block in measurement.blocks_left():
             own_left[block.device] += block.size
@@ -132,6 +133,9 @@ class Trials:
                 for name, own_size in own.items()
                 if own_size is not None and (size := getattr(figures, name)) is not None
             }
+            if figures.total is not None and figures.peak is not None:
+                peak = corrected.get("peak", figures.peak)
+                corrected["total"] = figures.total - figures.peak - inherited + peak
             measurement.devices[device] = replace(figures, **corrected)
         if is_set_aside:  # so a note on what the dip does to the figures would be wrong
             measurement.notes = [n for n in measurement.notes if not n.startswith("dipped ")]
@@ -160,7 +164,7 @@ def _score(section: Section) -> float:
             expected = estimate.for_device(device)
             pairs.append((figures.peak_without_workspaces, expected.peak))
             pairs.append((figures.non_torch, expected.non_torch))
-        shares += [used / max(limit, 1) for used, limit in pairs if None not in (used, limit)]
+        shares += [(used or 0) / max(limit, 1) for used, limit in pairs if limit is not None]
     if section.needed_at_least is not None:
         limit = estimate.peak if estimate else section.keywords.get("max_peak")
         shares += [section.needed_at_least / max(limit, 1)] if limit is not None else []
