@@ -53,8 +53,11 @@ class _Readings:
         self.warmup, self.first_step, self.steps = warmup, max(warmup, 1), 0
         self.series: levels.Series = {}
         self.traces: dict[int, TraceData] = {}  # by reading
+        self._pin_requests: list[int] = []
 
     def take(self, recording: Recording, section: OpenSection) -> None:
+        from pytest_gpumem.measure import pinned  # imports torch
+
         self.steps += 1
         recording.meter.settle()
         if (number := self.steps - self.first_step) < 0:
@@ -62,9 +65,15 @@ class _Readings:
         if number == 0:
             recording.meter.set_objects_aside()
         levels.add_reading(self.series, section)
+        self._pin_requests.append(pinned.requests())
         is_due = section.trace and number >= max(self.traces, default=0) * _BETWEEN_TRACES
         if is_due and (trace := recording.meter.peek(section).trace):
             self.traces[number] = trace
+
+    def before_loader_ran_dry(self, series: list[int]) -> list[int]:
+        """A loop that keeps its batches stands level while it empties the loader's queue."""
+        last = self._pin_requests.index(self._pin_requests[-1])
+        return series[: last + 1] if last and series[-1] >= series[last] else series
 
     def step_of(self, reading: int) -> int:
         return self.first_step + reading
@@ -122,10 +131,13 @@ def _judge(
 
     trends, notes = {}, []
     for gauge, series in readings.series.items():
-        trend = growth.trend_of(series)
-        # Equal stairs mean little in a count, or in a queue of batches that is filling.
-        if not (gauge.watched is levels.BLOCKS or gauge.is_timed(section)):
-            trend = trend or growth.staircase_in(series)
+        # Equal stairs mean little in a queue of batches that is filling, or in a count.
+        if gauge.is_timed(section):
+            trend = growth.trend_of(readings.before_loader_ran_dry(series))
+        elif gauge.watched is levels.BLOCKS:
+            trend = growth.trend_of(series)
+        else:
+            trend = growth.trend_of(series) or growth.staircase_in(series)
         is_small = series[-1] - series[0] <= non_torch_allowance
         if trend and gauge.watched is levels.NON_TORCH and non_torch_allowance and is_small:
             notes.append(

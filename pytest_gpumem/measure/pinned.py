@@ -41,6 +41,11 @@ def _instance() -> _HostAllocator:
     return _HostAllocator()
 
 
+def requests() -> int:
+    """A count that moves whenever this process pins a block."""
+    return _instance().read().requests
+
+
 class _HostAllocator:
     def __init__(self) -> None:
         self.gauges: weakref.WeakSet[PinnedGauge] = weakref.WeakSet()

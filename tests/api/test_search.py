@@ -10,7 +10,7 @@ from support import STRICT, UPDATE, checks_failed
 
 from pytest_gpumem import load_results
 from pytest_gpumem.api import progress
-from pytest_gpumem.api.search import plan
+from pytest_gpumem.api.search import plan, strategies
 from pytest_gpumem.api.search.space import Space
 
 SERVER = """
@@ -343,3 +343,11 @@ def test_it_climbs_to_a_peak_that_needs_every_argument():
 def test_a_strategy_gives_its_simplest_value_first_and_both_ends():
     [axis] = Space({"n": st.integers(-5000, 300)}, 0).axes.values()
     assert [axis.values[index] for index in axis.landmarks] == [0, 300, -5000]
+
+
+def test_shrinking_reaches_a_value_that_was_drawn_before_the_breach():
+    words, breaking = st.lists(st.text(max_size=3), max_size=4), []
+    values, _ = strategies.sample("stop", words, 0)
+    assert ["", ""] in values
+    strategies.shrink(words, 0, values[-1], lambda v: len(v) > 1 and not breaking.append(v))
+    assert breaking[-1] == ["", ""]

@@ -399,6 +399,14 @@ def test_both_leak_checks_see_pinned_memory(suite):
         def test_steps(self, gpumem, pin):
             with gpumem.assert_steady():
                 train(24, pin)
+
+        def test_to_the_end_of_a_deep_queue(self, gpumem, kept):
+            options = dict(num_workers=1, prefetch_factor=12, pin_memory=True)
+            buffers = collections.deque(maxlen=kept)
+            with gpumem.assert_steady() as steady:
+                for batch in torch.utils.data.DataLoader(torch.ones(40, 1024), **options):
+                    buffers.append(batch)
+                    steady.step()
     """
     )
     run = suite.run()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import warnings
 from collections.abc import Callable, Mapping
 from random import Random
@@ -17,6 +18,7 @@ from pytest_gpumem.checks.keywords import KeywordError
 from pytest_gpumem.startup import patches
 
 _DRAWS = 150
+_NEAREST = 6
 _SHARE_OF_ENDS = 0.25
 
 
@@ -48,16 +50,26 @@ def shrink(
     """Offer `breaks` ever simpler values than `start`, which `sample` drew and which breaks.
 
     Hypothesis shrinks only what it has drawn, so the same draws are made again up to that one.
+    It then takes those earlier draws to pass, so the nearest of them are offered afterwards.
     """
     verdicts: dict[str, bool] = {}
-    wanted = repr(start)
+    wanted, simplest, passed_over = repr(start), start, []
 
     def condition(value: object) -> bool:
+        nonlocal simplest
         if (key := repr(value)) not in verdicts:
+            if key != wanted and wanted not in verdicts:
+                passed_over.append(value)
             verdicts[key] = key == wanted or (wanted in verdicts and breaks(value))
+            simplest = value if verdicts[key] else simplest
         return verdicts[key]
 
     _find(strategy, condition, seed)
+    simpler = [value for value in passed_over if _complexity(value) < _complexity(simplest)]
+    for value in heapq.nlargest(_NEAREST, simpler, key=_complexity):
+        if breaks(value):
+            shrink(strategy, seed, value, breaks)
+            return
 
 
 def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], seed: int) -> None:
@@ -87,6 +99,10 @@ def _maybe_an_end(
     if kind not in ("integer", "float") or provider._random.random() > _SHARE_OF_ENDS:
         return None
     return constraints[provider._random.choice(("min_value", "max_value"))]
+
+
+def _complexity(value: object) -> tuple[float, int]:
+    return abs(_size(value)), len(repr(value))
 
 
 def _size(value: object) -> float:
