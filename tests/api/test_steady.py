@@ -129,11 +129,12 @@ def test_a_plain_loop(suite):
             with gpumem.assert_steady():
                 train(10, after)
 
-        def test_optimizers_that_take_turns(self, gpumem, leak):
+        def test_optimizers_that_take_turns(self, gpumem, leak, request):
             weights = [torch.ones(8, device="cuda", requires_grad=True) for _ in range(12)]
             for weight in weights:
                 optimizer = torch.optim.Adam([weight])
-                weight.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+                hook = weight.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+                request.addfinalizer(hook.remove)
             with gpumem.assert_steady():
                 for _ in range(10):
                     sum(weights).sum().backward()
