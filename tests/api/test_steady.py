@@ -339,7 +339,7 @@ def test_the_trainer_of_transformers(suite, nothing_frozen):
             def training_step(self, *args):
                 loss = super().training_step(*args)
                 if self.leaks:
-                    KEPT.append(torch.ones(75, device="cuda"))  # the fault
+                    self.kept.append(torch.ones(75, device="cuda"))  # the fault
                 return loss
 
         @pytest.mark.parametrize("leaks", [False, True], ids=["steady", "leaks"])
@@ -362,7 +362,7 @@ def test_the_trainer_of_transformers(suite, nothing_frozen):
             arguments._n_gpu = 1
             model = transformers.GPT2LMHeadModel(config)
             trainer = Trainer(model, arguments, train_dataset=texts, eval_dataset=texts[:2])
-            trainer.leaks = leaks
+            trainer.leaks, trainer.kept = leaks, []
             with gpumem.assert_steady():
                 trainer.train()
     """)
