@@ -4,41 +4,40 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_gpumem.models.configs import ModelSpec, load_config, meta_model
+from pytest_gpumem.models.quantized import (
+    quantized_bytes,
+    quantized_layers,
+    warn_of_unquantized_weights,
+)
 from pytest_gpumem.models.quants import (
     DtypeSpec,
     QuantSpec,
+    bitsandbytes_precision,
     check_quant,
-    plain_precision,
     resolve_precision,
 )
 
-if TYPE_CHECKING:
-    import torch
-    from transformers import BitsAndBytesConfig, PreTrainedModel
-
-_FLOAT = 4  # bitsandbytes keeps its scales and tables in fp32
-_BLOCK = 64  # 4-bit weights that share a scale
-_NESTED_BLOCK = 256  # 8-bit scales that share a scale, under double quantization
+_FLOAT = 4
 
 
 def weight_bytes(
     model: ModelSpec, quant: QuantSpec = None, *, dtype: DtypeSpec = None, model_class: Any = None
 ) -> int:
-    """What `load(model, quant)` leaves on the GPUs: parameters, scales and buffers."""
+    """What `load(model, quant)` leaves on the GPUs: parameters, scales and buffers.
+
+    It warns if much of that is in weights which bitsandbytes cannot quantize, and names them.
+    """
     check_quant(quant)
     config = load_config(model)
-    dtype, quantization = plain_precision(config, quant, dtype)
-    if quantization is not None and quantization.quant_method != "bitsandbytes":
-        raise ValueError(
-            f"cannot estimate weights under {type(quantization).__name__}, only under "
-            "bitsandbytes; measure one load with gpumem.profile instead"
-        )
+    dtype, quantization = bitsandbytes_precision(config, quant, dtype, "estimate weights")
     skeleton = meta_model(config, dtype, model_class)
-    quantized = dict(_quantized_weights(skeleton, quantization)) if quantization else {}
+    quantized = {
+        f"{name}.weight": quantized_bytes(layer, quantization)
+        for name, layer in quantized_layers(skeleton, quantization)
+    }
     kept_in_fp32 = [
         re.compile(pattern.replace("*", ".*")) for pattern in skeleton._get_dtype_plan(dtype)
     ]
@@ -51,42 +50,9 @@ def weight_bytes(
             total += parameter.numel() * _FLOAT
         else:
             total += parameter.nbytes
+    if quantization:
+        warn_of_unquantized_weights(skeleton, total)
     return int(total)
-
-
-def _quantized_weights(
-    model: PreTrainedModel, quantization: BitsAndBytesConfig
-) -> Iterator[tuple[str, int]]:
-    """The name and size of each weight that transformers hands to bitsandbytes."""
-    import torch
-    from transformers.pytorch_utils import Conv1D
-    from transformers.quantizers import HfQuantizer
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
-    skipped = HfQuantizer.get_modules_to_not_convert(
-        model, quantization.llm_int8_skip_modules, model._keep_in_fp32_modules
-    )
-    for name, module in model.named_modules():
-        linear = type(module) is torch.nn.Linear
-        if (linear or isinstance(module, Conv1D)) and should_convert_module(name, skipped):
-            rows = module.out_features if linear else module.nf
-            yield f"{name}.weight", _quantized_size(module.weight, rows, quantization)
-
-
-def _quantized_size(weight: torch.Tensor, rows: int, quantization: BitsAndBytesConfig) -> int:
-    count = weight.numel()
-    if quantization.load_in_8bit:
-        return weight.nbytes if quantization.llm_int8_has_fp16_weight else count + rows * _FLOAT
-    packed_and_table = _blocks(count, 2) + 16 * _FLOAT
-    scales = _blocks(count, _BLOCK)
-    if not quantization.bnb_4bit_use_double_quant:
-        return packed_and_table + scales * _FLOAT
-    # One byte a scale, then their own scales, a table of 256 values and an offset.
-    return packed_and_table + scales + (_blocks(scales, _NESTED_BLOCK) + 256 + 1) * _FLOAT
-
-
-def _blocks(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def kv_cache_bytes(

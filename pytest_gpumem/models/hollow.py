@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_gpumem.data.sizes import GiB, Size, parse_size
 from pytest_gpumem.models.configs import ModelSpec, load_config, meta_model
-from pytest_gpumem.models.quants import DtypeSpec, plain_precision
+from pytest_gpumem.models.quantized import quantized_layers, saved_quantized
+from pytest_gpumem.models.quants import DtypeSpec, QuantSpec, bitsandbytes_precision
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel
+    from transformers import BitsAndBytesConfig, PreTrainedModel
 
 _SAFETENSORS_DTYPES = {
     "torch.float64": "F64",
@@ -34,6 +35,7 @@ def write_hollow_checkpoint(
     model: ModelSpec,
     folder: str | os.PathLike[str],
     *,
+    quant: QuantSpec = None,
     dtype: DtypeSpec = None,
     model_class: Any = None,
     shard_size: Size = 2 * GiB,
@@ -42,7 +44,8 @@ def write_hollow_checkpoint(
     """Write a checkpoint that `from_pretrained` reads, and that takes almost no disk.
 
     `folder` must be new or empty. Shards stay small because Linux refuses to map one file larger
-    than RAM. `options` go to `load_config`.
+    than RAM. With an int8 or 4-bit `quant`, it is saved as already quantized. `options` go to
+    `load_config`.
     """
     folder, limit = Path(folder), parse_size(shard_size)
     if folder.is_dir() and any(folder.iterdir()):
@@ -50,9 +53,11 @@ def write_hollow_checkpoint(
             f"{folder} is not empty, and zeros must not replace real weights; give a new folder"
         )
     config = load_config(model, **options)
-    config.dtype = plain_precision(config, None, dtype).dtype
+    config.dtype, quantization = bitsandbytes_precision(config, quant, dtype, "write a checkpoint")
     remote = {name: options[name] for name in ("trust_remote_code",) if name in options}
-    tensors = _saved_tensors(meta_model(config, config.dtype, model_class, **remote))
+    tensors = _saved_tensors(meta_model(config, config.dtype, model_class, **remote), quantization)
+    if quantization:
+        config.quantization_config = quantization
     config.save_pretrained(folder)
 
     shards = _shard(tensors, limit)
@@ -67,13 +72,18 @@ def write_hollow_checkpoint(
     return folder
 
 
-def _saved_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+def _saved_tensors(
+    model: PreTrainedModel, quantization: BitsAndBytesConfig | None
+) -> dict[str, torch.Tensor]:
     """What `save_pretrained` would write."""
     from transformers.core_model_loading import revert_weight_conversion
 
     # transformers unties two weights, or loads both, if the checkpoint holds both.
     tied = model.all_tied_weights_keys
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    for name, layer in quantized_layers(model, quantization):
+        saved = saved_quantized(layer, quantization)
+        state |= {f"{name}.{part}": tensor for part, tensor in saved.items()}
     # Experts are saved one by one and merged on the GPU, which shows in the load's peak.
     return dict(revert_weight_conversion(model, state))
 
@@ -93,8 +103,10 @@ def _shard(tensors: dict[str, torch.Tensor], limit: int) -> list[dict[str, torch
 def _write_shard(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    # Widest elements first, so that every tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+    # The few tensors with data come first, so that the rest is one hole. Then the widest elements,
+    # so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (item[1].is_meta, -item[1].element_size()))
+    for name, tensor in ordered:
         header[name] = {
             "dtype": _SAFETENSORS_DTYPES[str(tensor.dtype)],
             "shape": list(tensor.shape),
@@ -106,3 +118,4 @@ def _write_shard(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(file.tell() + end)
+        file.writelines(bytes(tensor.tolist()) for _, tensor in ordered if not tensor.is_meta)

@@ -17,11 +17,13 @@ from pytest_gpumem.models.configs import (
 )
 from pytest_gpumem.models.extras import require
 from pytest_gpumem.models.hollow import write_hollow_checkpoint
+from pytest_gpumem.models.quantized import warn_of_unquantized_weights
 from pytest_gpumem.models.quants import (
     QUANTS,
     DtypeSpec,
     QuantSpec,
     check_quant,
+    is_bitsandbytes,
     plain_precision,
     resolve_precision,
 )
@@ -65,7 +67,7 @@ def load(
         # from_pretrained would change these only after the checkpoint had been shaped.
         config = load_config(model, **hub, **{name: options.pop(name) for name in fields})
     precision = (plain_precision if hollow else resolve_precision)(config, quant, dtype)
-    if getattr(precision.quantization, "quant_method", None) == "bitsandbytes":
+    if is_bitsandbytes(precision.quantization):
         require("bitsandbytes", purpose="int8 and 4-bit quantization")
     _require_gpu(device_map)
     model_class = model_class or model_class_for(config)
@@ -76,10 +78,14 @@ def load(
         options["quantization_config"] = precision.quantization
     with _repeatable_loading():
         if hollow:
-            return _load_hollow(config, precision.dtype, model_class, options)
-        # A config that names no dtype leaves it to the checkpoint's tensors.
-        chosen = precision.dtype if dtype not in (None, "auto") or quant in QUANTS else "auto"
-        return model_class.from_pretrained(model, dtype=chosen, **options)
+            loaded = _load_hollow(config, precision.dtype, model_class, options)
+        else:
+            # A config that names no dtype leaves it to the checkpoint's tensors.
+            chosen = precision.dtype if dtype not in (None, "auto") or quant in QUANTS else "auto"
+            loaded = model_class.from_pretrained(model, dtype=chosen, **options)
+    if is_bitsandbytes(precision.quantization):
+        warn_of_unquantized_weights(loaded, loaded.get_memory_footprint())
+    return loaded
 
 
 def _load_hollow(

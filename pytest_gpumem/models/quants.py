@@ -100,3 +100,20 @@ def plain_precision(config: PreTrainedConfig, quant: QuantSpec, dtype: DtypeSpec
             )
         del config.quantization_config
     return resolve_precision(config, quant, dtype)
+
+
+def bitsandbytes_precision(
+    config: PreTrainedConfig, quant: QuantSpec, dtype: DtypeSpec, purpose: str
+) -> Precision:
+    """Like `plain_precision`, for work that must know how each quantized weight is laid out."""
+    precision = plain_precision(config, quant, dtype)
+    if precision.quantization and not is_bitsandbytes(precision.quantization):
+        raise ValueError(
+            f"cannot {purpose} under {type(precision.quantization).__name__}, only under "
+            "bitsandbytes; measure one load with gpumem.profile instead"
+        )
+    return precision
+
+
+def is_bitsandbytes(quantization: QuantizationConfigMixin | None) -> bool:
+    return getattr(quantization, "quant_method", None) == "bitsandbytes"

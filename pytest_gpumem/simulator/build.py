@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,6 +29,15 @@ def aliases(toolkit: Toolkit) -> list[str]:
     return ["libcuda.so.1", f"libcudart.so.{toolkit.major}", "nvml/libnvidia-ml.so.1"]
 
 
+def _link_names(toolkit: Toolkit) -> dict[str, str]:
+    """The files that `-lcuda` and `-lcudart` look for, and the real library's name for each."""
+    return {"libcuda.so": "libcuda.so.1", "libcudart.so": f"libcudart.so.{toolkit.major}"}
+
+
+def _files(toolkit: Toolkit) -> list[str]:
+    return [CORE, *aliases(toolkit), *_link_names(toolkit)]
+
+
 def built(toolkit: Toolkit) -> Path:
     """Return the folder that holds the compiled stand-in, building it if need be."""
     name = _fingerprint(toolkit)
@@ -39,7 +49,7 @@ def built(toolkit: Toolkit) -> Path:
             # Anyone could have made a folder of this name in /tmp, and its code would run here.
             if cache.parent == Path(tempfile.gettempdir()) and cache.stat().st_uid != os.getuid():
                 raise PermissionError(f"{cache} belongs to another user")
-            if not all((folder / file).exists() for file in (CORE, *aliases(toolkit))):
+            if not all((folder / file).exists() for file in _files(toolkit)):
                 _build_into(folder, toolkit)
         except OSError as error:
             problems.append(str(error))
@@ -94,9 +104,25 @@ def _build_into(folder: Path, toolkit: Toolkit) -> None:
             name = Path(alias).name
             options = f"-Wl,-soname,{name},--version-script,versions,-rpath,$ORIGIN:$ORIGIN/.."
             _run([*link, "empty.c", options, "-Wl,--no-as-needed", CORE, "-o", alias], work)
+        _build_link_names(link, work, toolkit)
         (folder / "nvml").mkdir(parents=True, exist_ok=True)
-        for file in (CORE, *aliases(toolkit)):
+        for file in _files(toolkit):
             (work / file).replace(folder / file)
+
+
+def _build_link_names(link: list[str], work: Path, toolkit: Toolkit) -> None:
+    """Libraries to link against and never to load, like the toolkit's own stubs.
+
+    A linker takes no symbol from behind an empty alias. What is linked against these asks for the
+    real library by name, so it also runs on a real GPU, from the same cache.
+    """
+    exports = _exports_of(work / CORE)
+    for file, soname in _link_names(toolkit).items():
+        prefix = "cu[A-Z]" if file == "libcuda.so" else "_*cuda"
+        names = re.findall(rf" [TW] ({prefix}\w+)", exports)
+        source = "".join(f"void {name}(void) {{}}\n" for name in names)
+        (work / "stub.c").write_text(source, encoding="utf-8")
+        _run([*link, "stub.c", f"-Wl,-soname,{soname}", "-o", file], work)
 
 
 def _compiler() -> list[str]:

@@ -10,20 +10,26 @@ from pathlib import Path
 from pytest_gpumem.startup import patches
 
 _DISPLACED = "PYTEST_GPUMEM_DISPLACED"
+_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "VLLM_CACHE_ROOT": "vllm",
+}
 
 
 def set_up_compilers(standin: Path) -> None:
-    """Let Triton link to the stand-in, and keep what is tuned here out of real GPUs' caches."""
+    """Let compilers link to the stand-in, and keep what is tuned here out of real GPUs' caches."""
     _displace("TRITON_LIBCUDA_PATH", str(standin))
-    for name, folder in (("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor")):
+    # The linker looks here last, so a toolkit that a build names with -L still comes first.
+    _put_on_path("LIBRARY_PATH", standin)
+    for name, folder in _CACHES.items():
         if name not in _displaced(os.environ):
             chosen = os.environ.get(name)
             _displace(name, str(Path(chosen, "simulated") if chosen else standin.parent / folder))
 
 
 def put_on_library_path(folder: Path) -> None:
-    rest = os.environ.get("LD_LIBRARY_PATH")
-    _displace("LD_LIBRARY_PATH", f"{folder}:{rest}" if rest else str(folder))
+    _put_on_path("LD_LIBRARY_PATH", folder)
 
 
 def restore(environ: MutableMapping[str, str]) -> None:
@@ -33,6 +39,12 @@ def restore(environ: MutableMapping[str, str]) -> None:
         else:
             environ[name] = value
     environ.pop(_DISPLACED, None)
+
+
+def _put_on_path(name: str, folder: Path) -> None:
+    rest = os.environ.get(name, "")
+    if str(folder) not in rest.split(":"):
+        _displace(name, f"{folder}:{rest}" if rest else str(folder))
 
 
 def _displace(name: str, value: str) -> None:

@@ -209,7 +209,9 @@ SIMULATED_ENVIRONMENT = Patch(
     "$TRITON_LIBCUDA_PATH",
     "$TRITON_CACHE_DIR",
     "$TORCHINDUCTOR_CACHE_DIR",
+    "$VLLM_CACHE_ROOT",
     "$LD_LIBRARY_PATH",
+    "$LIBRARY_PATH",
 )
 """Children and compilers use the simulated cards. Undone by the pytest that began simulating."""
 
@@ -267,3 +269,20 @@ ONE_RANK = Patch(
 
 REPEATABLE_LOADING = Patch("$HF_DEACTIVATE_ASYNC_LOAD")
 """transformers loads on one thread, during `models.load`."""
+
+VLLM_RUNNING = Patch(
+    "$DO_NOT_TRACK",
+    "$FLASHINFER_NO_DOWNLOAD",
+    "$GLOO_SOCKET_IFNAME",
+    "$HF_HUB_OFFLINE",
+    "$NCCL_SOCKET_IFNAME",
+    "$VLLM_HAS_FLASHINFER_CUBIN",
+    "$VLLM_HOST_IP",
+    "$VLLM_LOOPBACK_IP",
+    "$VLLM_NO_USAGE_STATS",
+    "$VLLM_USE_FLASHINFER_SAMPLER",
+)
+"""Inside `servers.vllm.start`, vLLM stays off the network, and off what cannot be simulated."""
+
+VLLM_STARTING = Patch("$VLLM_ENABLE_V1_MULTIPROCESSING")
+"""Where the engine runs, which vLLM takes only from the environment."""

@@ -1,0 +1,1 @@
+"""Real inference servers for memory tests, with no weights and no network."""

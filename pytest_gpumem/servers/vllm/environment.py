@@ -1,0 +1,66 @@
+"""The settings that vLLM takes only from the environment."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from pytest_gpumem import simulator
+from pytest_gpumem.startup import patches
+
+_OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    # Without these it asks NVIDIA's server for kernels.
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    # Without these it finds its own address by aiming a socket at a public one.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+_engines = 0
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """For as long as any engine lives. Two fixtures' engines can end in either order."""
+    global _engines
+    _engines += 1
+    try:
+        for name, value in _OFFLINE.items():
+            patches.VLLM_RUNNING.set_variable(name, value)
+        if simulator.active() and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
+            # It takes minutes to compile, and the simulator cannot work out the tokens it picks.
+            patches.VLLM_RUNNING.set_variable("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        yield
+    finally:
+        _engines -= 1
+        if not _engines:
+            patches.VLLM_RUNNING.undo()
+
+
+@contextlib.contextmanager
+def starting(in_process: bool | None) -> Iterator[None]:
+    """While one engine starts. What vLLM itself sets meanwhile is undone with `running`."""
+    before = dict(os.environ)
+    if in_process is not None:
+        patches.VLLM_STARTING.set_variable("VLLM_ENABLE_V1_MULTIPROCESSING", f"{not in_process:d}")
+    try:
+        yield
+    finally:
+        patches.VLLM_STARTING.undo()
+        changed = {name: before.get(name) for name, _ in os.environ.items() - before.items()}
+        patches.VLLM_RUNNING.on_undo(lambda: _put_back(changed))
+
+
+def _put_back(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
