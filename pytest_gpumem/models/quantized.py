@@ -69,7 +69,11 @@ def saved_quantized(
         "shape": weight.shape,
     }
     if quantization.bnb_4bit_use_double_quant:
-        state |= {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": 0.0}
+        state |= {
+            "nested_blocksize": _NESTED_BLOCK,
+            "nested_dtype": "float32",
+            "nested_offset": 0.0,
+        }
     text = json.dumps(state).encode()
     text += b" " * (-len(text) % 8)  # so that whatever follows it in the file is aligned
     name = f"weight.quant_state.bitsandbytes__{quantization.bnb_4bit_quant_type}"

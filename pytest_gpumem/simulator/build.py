@@ -29,9 +29,15 @@ def aliases(toolkit: Toolkit) -> list[str]:
     return ["libcuda.so.1", f"libcudart.so.{toolkit.major}", "nvml/libnvidia-ml.so.1"]
 
 
-def _link_names(toolkit: Toolkit) -> dict[str, str]:
-    """The files that `-lcuda` and `-lcudart` look for, and the real library's name for each."""
-    return {"libcuda.so": "libcuda.so.1", "libcudart.so": f"libcudart.so.{toolkit.major}"}
+def _link_names(toolkit: Toolkit) -> dict[str, tuple[str, str]]:
+    """What `-lcuda` and `-lcudart` look for: each one's real library, and how its functions begin.
+
+    They have a folder to themselves, which only the linker searches.
+    """
+    return {
+        "link/libcuda.so": ("libcuda.so.1", "cu[A-Z]"),
+        "link/libcudart.so": (f"libcudart.so.{toolkit.major}", "_*cuda"),
+    }
 
 
 def _files(toolkit: Toolkit) -> list[str]:
@@ -105,8 +111,8 @@ def _build_into(folder: Path, toolkit: Toolkit) -> None:
             options = f"-Wl,-soname,{name},--version-script,versions,-rpath,$ORIGIN:$ORIGIN/.."
             _run([*link, "empty.c", options, "-Wl,--no-as-needed", CORE, "-o", alias], work)
         _build_link_names(link, work, toolkit)
-        (folder / "nvml").mkdir(parents=True, exist_ok=True)
         for file in _files(toolkit):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (work / file).replace(folder / file)
 
 
@@ -117,8 +123,8 @@ def _build_link_names(link: list[str], work: Path, toolkit: Toolkit) -> None:
     real library by name, so it also runs on a real GPU, from the same cache.
     """
     exports = _exports_of(work / CORE)
-    for file, soname in _link_names(toolkit).items():
-        prefix = "cu[A-Z]" if file == "libcuda.so" else "_*cuda"
+    (work / "link").mkdir()
+    for file, (soname, prefix) in _link_names(toolkit).items():
         names = re.findall(rf" [TW] ({prefix}\w+)", exports)
         source = "".join(f"void {name}(void) {{}}\n" for name in names)
         (work / "stub.c").write_text(source, encoding="utf-8")

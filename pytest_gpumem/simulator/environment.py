@@ -21,7 +21,7 @@ def set_up_compilers(standin: Path) -> None:
     """Let compilers link to the stand-in, and keep what is tuned here out of real GPUs' caches."""
     _displace("TRITON_LIBCUDA_PATH", str(standin))
     # The linker looks here last, so a toolkit that a build names with -L still comes first.
-    _put_on_path("LIBRARY_PATH", standin)
+    _put_on_path("LIBRARY_PATH", standin / "link")
     for name, folder in _CACHES.items():
         if name not in _displaced(os.environ):
             chosen = os.environ.get(name)

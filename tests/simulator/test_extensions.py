@@ -52,6 +52,28 @@ def test_a_call_with_no_model_is_refused_by_name(call):
     assert f"{call} {REFUSED}" in library.cudaGetErrorString(801).decode()
 
 
+EXTENSION = """
+#include <stddef.h>
+int cudaMalloc(void **, size_t), cuMemAlloc_v2(void **, size_t);
+int take(size_t size) { void *block; return cudaMalloc(&block, size) | cuMemAlloc_v2(&block, size); }
+"""
+
+
+def test_an_extension_compiled_at_run_time_links_to_the_runtime_and_the_driver():
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/extension.so"
+        options = ["-shared", "-fPIC", "-Wl,--no-undefined", "-lcudart", "-lcuda", "-o", library]
+        subprocess.run(["cc", "-x", "c", "-", *options], input=EXTENSION, text=True, check=True)
+        free, _ = torch.cuda.mem_get_info()
+        assert ctypes.CDLL(library).take(ctypes.c_size_t(8 << 20)) == 0
+        assert free - torch.cuda.mem_get_info()[0] == 16 << 20
+
+        # It asks for the real libraries' names, so a cached build also runs on a real GPU.
+        dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
+    needed = set(re.findall(r"\[(lib(?:cuda|gpumem).*)\]", dynamic))
+    assert needed == {"libcuda.so.1", f"libcudart.so.{find_toolkit().major}"}
+
+
 @pytest.mark.fresh_process(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 def test_sharing_an_expandable_segment_with_another_process_is_refused():
     with pytest.raises(RuntimeError, match=f"cuMemExportToShareableHandle {REFUSED}"):
