@@ -64,6 +64,7 @@ def test_no_two_modules_import_each_other():
         ("baselines", {"torch", "measure", "checks"}),
         ("report", {"torch", "measure", "checks"}),
         ("models", {"measure", "simulator"}),
+        ("servers", {"measure", "checks"}),
         ("startup", PARTS),
     ],
 )
@@ -81,4 +82,4 @@ def test_the_judge_loads_neither_torch_nor_pytest():
 def test_torchs_private_calls_stay_below_the_hooks():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)")
     users = {name.partition(".")[0] for name, f in MODULES.items() if private.search(f.read_text())}
-    assert users - {"startup", "hardware", "models"} == {"measure", "simulator"}
+    assert users - {"startup", "hardware", "models", "servers"} == {"measure", "simulator"}

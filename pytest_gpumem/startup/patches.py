@@ -281,8 +281,10 @@ VLLM_RUNNING = Patch(
     "$VLLM_LOOPBACK_IP",
     "$VLLM_NO_USAGE_STATS",
     "$VLLM_USE_FLASHINFER_SAMPLER",
+    "torch._inductor.config.compile_threads",
+    "vllm.v1.worker.worker_base.WorkerBase.gpumem_profile",
 )
-"""Inside `servers.vllm.start`, vLLM stays off the network, and off what cannot be simulated."""
+"""Inside `servers.vllm.start`, vLLM stays off the network, and its workers give their profiles."""
 
 VLLM_STARTING = Patch("$VLLM_ENABLE_V1_MULTIPROCESSING")
 """Where the engine runs, which vLLM takes only from the environment."""

@@ -1,8 +1,9 @@
-"""The settings that vLLM takes only from the environment."""
+"""The settings that vLLM takes from its process, and not as arguments."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 
@@ -37,6 +38,7 @@ def running() -> Iterator[None]:
         if simulator.active() and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
             # It takes minutes to compile, and the simulator cannot work out the tokens it picks.
             patches.VLLM_RUNNING.set_variable("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        _compile_in_process()
         yield
     finally:
         _engines -= 1
@@ -56,6 +58,19 @@ def starting(in_process: bool | None) -> Iterator[None]:
         patches.VLLM_STARTING.undo()
         changed = {name: before.get(name) for name, _ in os.environ.items() - before.items()}
         patches.VLLM_RUNNING.on_undo(lambda: _put_back(changed))
+
+
+def _compile_in_process() -> None:
+    """vLLM asks for this as it is imported, which is too late once transformers has been.
+
+    Inductor's pool of compiling processes would outlive the engine.
+    """
+    import torch._inductor.config as inductor
+
+    patches.VLLM_RUNNING.on_undo(
+        functools.partial(setattr, inductor, "compile_threads", inductor.compile_threads)
+    )
+    inductor.compile_threads = 1
 
 
 def _put_back(values: dict[str, str | None]) -> None:
