@@ -14,6 +14,7 @@ _OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     # Without these it asks NVIDIA's server for kernels.
     "VLLM_HAS_FLASHINFER_CUBIN": "1",
     "FLASHINFER_NO_DOWNLOAD": "1",
@@ -23,6 +24,8 @@ _OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# Merely importing these kernels would start two compilers, which outlive the engine.
+_NO_BACKGROUND_BUILDS = {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
 
 _engines = 0
 
@@ -33,7 +36,7 @@ def running() -> Iterator[None]:
     global _engines
     _engines += 1
     try:
-        for name, value in _OFFLINE.items():
+        for name, value in (_OFFLINE | _NO_BACKGROUND_BUILDS).items():
             patches.VLLM_RUNNING.set_variable(name, value)
         if simulator.active() and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
             # It takes minutes to compile, and the simulator cannot work out the tokens it picks.

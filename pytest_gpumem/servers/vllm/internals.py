@@ -7,7 +7,7 @@ import operator
 import pkgutil
 from typing import Any
 
-_KNOWN = "0.33 and 0.35"
+_KNOWN = "0.33 and 0.36"
 
 
 class UnknownLayoutError(RuntimeError):
