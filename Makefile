@@ -2,8 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := examples/test_distilgpt2.py
 RECORDING ?= recording.json
+VLLM ?= 0.33 0.36
+VLLM_TESTS ?= examples/vllm tests/servers/test_real_vllm.py
+GPU ?= --gpumem-simulate=a100-40gb:2 --gpumem-value-limit=0
 
-.PHONY: demo test hardware
+.PHONY: demo test hardware vllm
+.NOTPARALLEL: vllm
+.PRECIOUS: .venv-vllm/%/.installed
 .DELETE_ON_ERROR:
 
 demo: .venv/.models
@@ -18,6 +23,23 @@ test: .venv/.dev
 # In the Python at hand, with nothing installed. A simulation reaches it through PYTHONPATH.
 hardware:
 	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(CURDIR)" $(PYTHON) -m pytest_gpumem trial --json="$(RECORDING)"
+
+vllm: $(VLLM:%=vllm-%)
+
+# Importing vLLM without cached bytecode takes twice as long. On real cards: make vllm GPU=
+vllm-%: .venv-vllm/%/.installed
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-vllm/$*/bin/pytest $(VLLM_TESTS) $(GPU) \
+		--gpumem-trace -o gpumem_own_code=vllm -rx --xfail-tb --tb=short --disable-warnings --durations=6
+
+# vLLM pins its own torch. uv stores once the 7 GB that two releases have in common.
+.venv-vllm/%/.installed: pyproject.toml | .venv-vllm/uv/bin/uv
+	$| venv --allow-existing --python .venv-vllm/uv/bin/python $(@D)
+	$| pip install --quiet --python $(@D) --editable ".[models]" "vllm==$*.*" vllm-bnb-plugin
+	touch $@
+
+.venv-vllm/uv/bin/uv:
+	$(PYTHON) -m venv .venv-vllm/uv
+	.venv-vllm/uv/bin/pip install --quiet uv
 
 .venv/.models: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --editable ".[models]"

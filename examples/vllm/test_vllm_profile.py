@@ -1,0 +1,65 @@
+"""The request that vLLM's profile never tried (vllm-project/vllm#5067), on the real engine.
+
+0.33 still has the model runner of that report, which scores a whole prompt at once.
+"""
+
+import importlib.metadata
+
+import pytest
+
+from pytest_gpumem.servers import vllm
+
+LONGEST = 8190
+OLD = importlib.metadata.version("vllm").startswith("0.33.")
+FAULTY = pytest.mark.xfail(OLD, reason="vllm-project/vllm#5067", strict=True)
+
+# 0.33 takes what its profile run keeps from that run's peak, though the sampler's buffer came
+# after the peak. So its figure is short by the block that holds the buffer.
+SAMPLER_BUFFER = "64 MiB" if OLD else 0
+
+pytestmark = pytest.mark.gpumem(baseline=False)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with pytest.MonkeyPatch.context() as patch:
+        if OLD:
+            patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+        # Half the card stays free, since running out of memory would end the engine.
+        options = {"gpu_memory_utilization": 0.5, "enable_prefix_caching": False}
+        with vllm.start("llama-3-8b", enforce_eager=True, **options) as llm:
+            yield llm
+
+
+def test_a_plain_request(llm, serve, gpumem):
+    with gpumem.phase("serve", estimate=vllm.estimate(llm)):
+        serve(4096)
+
+
+def test_the_longest_plain_request(llm, serve, gpumem):
+    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=SAMPLER_BUFFER):
+        serve(LONGEST)
+
+
+@FAULTY
+def test_prompt_logprobs(llm, serve, gpumem):
+    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=SAMPLER_BUFFER):
+        serve(LONGEST, prompt_logprobs=1)
+
+
+@FAULTY
+def test_any_request(llm, serve, gpumem):
+    gpumem.search(
+        serve,
+        estimate=vllm.estimate(llm),
+        max_undershoot=SAMPLER_BUFFER,
+        runs=20,
+        tokens=range(1, LONGEST + 1),
+        n=[1, 4],
+        temperature=[1.0, 0.5],
+        top_k=[0, 50],
+        top_p=[1.0, 0.9],
+        repetition_penalty=[1.0, 1.2],
+        logprobs=[None, 20],
+        prompt_logprobs=[None, 20],
+    )

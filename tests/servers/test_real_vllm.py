@@ -1,0 +1,90 @@
+"""`start` on the real engine. `make vllm` runs these; without vLLM they are skipped."""
+
+import importlib.util
+import os
+import socket
+import sys
+
+import pynvml
+import pytest
+from support import MiB
+
+from pytest_gpumem.servers import vllm
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make vllm`")
+
+SMALL = {
+    "model_type": "llama",
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "vocab_size": 8192,
+    "max_position_embeddings": 1024,
+    "dtype": "bfloat16",
+}
+GRAPHS = {"cudagraph_capture_sizes": [1, 2]}
+
+
+@pytest.fixture(scope="module")
+def contacts(tmp_path_factory):
+    """A file of the hosts that this process or its forks tried to reach, and were refused."""
+    log = tmp_path_factory.mktemp("network") / "contacts"
+    log.touch()
+
+    def refuse(event, arguments):
+        if event == "socket.getaddrinfo":
+            host = arguments[0]
+        elif event == "socket.connect" and arguments[0].family != socket.AF_UNIX:
+            host = arguments[1][0]
+        else:
+            return
+        if log.exists() and host not in (None, "localhost", "127.0.0.1", "::1"):
+            with log.open("a") as file:
+                print(host, file=file)
+            raise OSError("this test has no network")
+
+    sys.addaudithook(refuse)
+    yield log
+    log.unlink()  # a hook cannot be removed
+
+
+def used():
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+
+
+# Once CUDA has started here, vLLM can no longer fork, and imports itself anew. So that comes first.
+@pytest.mark.gpumem(baseline=False)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compilation_config": GRAPHS},
+        {"in_process": True, "enforce_eager": True, "quant": "nf4"},
+        {"in_process": True, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL", **GRAPHS}},
+    ],
+    ids=["own process, compiled, graphs", "in process, eager, nf4", "in process, graphs"],
+)
+def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts, options):
+    import psutil
+    import torch
+
+    if in_process := options.get("in_process", False):
+        torch.ones(1, device="cuda")  # the context lasts as long as the process
+    before, environment = used(), dict(os.environ)
+    with vllm.start(SMALL, max_num_seqs=8, gpu_memory_utilization=0.2, **options) as llm:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(max_tokens=4, detokenize=False)
+        with gpumem.phase("serve", estimate=vllm.estimate(llm)) as serve:
+            [answer] = llm.generate({"prompt_token_ids": [7] * 1000}, sampling, use_tqdm=False)
+        assert len(answer.outputs[0].token_ids) == 4
+        assert serve.peak > 1000 * 4096 * 2
+        assert used() - before > 1024 * MiB
+        engines = [p.pid for p in serve.processes if p.pid != os.getpid()]
+        assert bool(engines) != in_process
+
+    assert not list(filter(psutil.pid_exists, engines))
+    assert used() - before <= (64 * MiB if in_process else 0)  # cuBLAS's and vLLM's lazy buffers
+    assert dict(os.environ) == environment
+    assert contacts.read_text() == ""
