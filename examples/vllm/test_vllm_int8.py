@@ -1,6 +1,6 @@
 """Llama-Guard-3-8B in 8 bits (vllm-project/vllm#9516), on the real engine.
 
-In that report, int8 layers kept tensors between passes, and vLLM took them for memory outside torch.
+In that report, int8 layers kept tensors between passes, which vLLM took for non-torch memory.
 """
 
 import pytest

@@ -55,7 +55,7 @@ def test_a_call_with_no_model_is_refused_by_name(call):
 EXTENSION = """
 #include <stddef.h>
 int cudaMalloc(void **, size_t), cuMemAlloc_v2(void **, size_t);
-int take(size_t size) { void *block; return cudaMalloc(&block, size) | cuMemAlloc_v2(&block, size); }
+int take(size_t size) { void *p; return cudaMalloc(&p, size) | cuMemAlloc_v2(&p, size); }
 """
 
 
