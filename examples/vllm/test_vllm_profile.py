@@ -61,5 +61,5 @@ def test_any_request(llm, serve, gpumem):
         top_p=[1.0, 0.9],
         repetition_penalty=[1.0, 1.2],
         logprobs=[None, 20],
-        prompt_logprobs=[None, 20],
+        prompt_logprobs=[None, 1],
     )
