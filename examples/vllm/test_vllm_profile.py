@@ -13,10 +13,6 @@ LONGEST = 8190
 OLD = importlib.metadata.version("vllm").startswith("0.33.")
 FAULTY = pytest.mark.xfail(OLD, reason="vllm-project/vllm#5067", strict=True)
 
-# 0.33 takes what its profile run keeps from that run's peak, though the sampler's buffer came
-# after the peak. So its figure is short by the block that holds the buffer.
-SAMPLER_BUFFER = "64 MiB" if OLD else 0
-
 pytestmark = pytest.mark.gpumem(baseline=False)
 
 
@@ -36,23 +32,23 @@ def test_a_plain_request(llm, serve, gpumem):
         serve(4096)
 
 
-def test_the_longest_plain_request(llm, serve, gpumem):
-    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=SAMPLER_BUFFER):
+def test_the_longest_plain_request(llm, serve, gpumem, known_shortfall):
+    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=known_shortfall):
         serve(LONGEST)
 
 
 @FAULTY
-def test_prompt_logprobs(llm, serve, gpumem):
-    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=SAMPLER_BUFFER):
+def test_prompt_logprobs(llm, serve, gpumem, known_shortfall):
+    with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=known_shortfall):
         serve(LONGEST, prompt_logprobs=1)
 
 
 @FAULTY
-def test_any_request(llm, serve, gpumem):
+def test_any_request(llm, serve, gpumem, known_shortfall):
     gpumem.search(
         serve,
         estimate=vllm.estimate(llm),
-        max_undershoot=SAMPLER_BUFFER,
+        max_undershoot=known_shortfall,
         runs=20,
         tokens=range(1, LONGEST + 1),
         n=[1, 4],

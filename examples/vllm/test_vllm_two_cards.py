@@ -14,9 +14,11 @@ def llm():
         yield llm
 
 
-@pytest.mark.parametrize("tokens", [16, 2048, 4096])
-def test_each_rank_fits_its_profile(llm, serve, gpumem, tokens):
+@pytest.mark.parametrize("tokens", [16, 8190])
+def test_each_rank_fits_its_profile(llm, serve, gpumem, known_shortfall, tokens):
     estimate = vllm.estimate(llm)
     assert set(estimate.devices) == {0, 1}
-    with gpumem.phase("serve", estimate=estimate, max_imbalance=1.1):
+    with gpumem.phase(
+        "serve", estimate=estimate, max_undershoot=known_shortfall, max_imbalance=1.1
+    ):
         serve(tokens)

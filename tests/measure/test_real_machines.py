@@ -178,3 +178,19 @@ def test_a_thread_that_spins_in_its_first_cublas_call_is_not_at_rest(monkeypatch
     seconds = (0.03 * count for count in range(10**6))
     monkeypatch.setattr(quiet, "cpu_of_other_threads", lambda: next(seconds))
     assert quiet.wait_until_quiet(lambda: 0, lambda: inside) is not inside
+
+
+@pytest.mark.parametrize("allocates", [True, False])
+def test_a_spinning_rank_that_is_short_of_a_core_is_waited_for(monkeypatch, allocates):
+    ticks = iter(range(10**6))
+    clock = SimpleNamespace(now=0.0)
+
+    def sleep(_):
+        clock.now += 0.1
+
+    monkeypatch.setattr(quiet, "sleep", sleep)
+    monkeypatch.setattr(quiet, "now", lambda: clock.now)
+    monkeypatch.setattr(quiet, "cpu_of_other_threads", lambda: clock.now * 0.04)
+    settled = quiet.wait_until_quiet(lambda: allocates and next(ticks), lambda: False)
+    assert settled is not allocates
+    assert (clock.now < 1) is allocates

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from pytest_gpumem.measure.children import procfs
 from pytest_gpumem.measure.clock import cpu_of_other_threads, now, sleep
 
-_LONGEST_WAIT = 0.5
+_WAIT_WHILE_ALLOCATING = 0.5
+# A rank that spins with sched_yield, as vLLM's do, gets next to no time on a busy machine.
+_LONGEST_WAIT = 2.5
 _LOOKS = 3
 _STIR_SECONDS = 0.0001
 _SPIN_SECONDS = 0.05
@@ -23,15 +25,17 @@ def wait_until_quiet(
     A server answers before its handler has dropped its tensors, and a cuBLAS workspace must not be
     freed in the middle of a call. So all threads must sleep, or spin with no change in `activity`.
     """
-    deadline = now() + _LONGEST_WAIT
+    began = now()
     seen, since, sleeping = activity(), cpu_of_other_threads(), 0
-    while now() < deadline:
+    while now() - began < _LONGEST_WAIT:
         before = cpu_of_other_threads()
         sleep(0.001)
         # A thread that waits for our GIL looks asleep, and one that waits for a core uses no time.
         ran = cpu_of_other_threads() - before > _STIR_SECONDS
         sleeping = 0 if ran or _another_thread_runs() else sleeping + 1
         if (latest := activity()) != seen:
+            if now() - began > _WAIT_WHILE_ALLOCATING:
+                return False
             seen, since, sleeping = latest, cpu_of_other_threads(), 0
         elif sleeping >= _LOOKS:
             return True

@@ -72,7 +72,8 @@ def test_each_failure_leads_with_the_kind_and_the_place_that_grew(suite):
     suite.write(SUITE.replace("FAULTS", repr([*EXPECTED, "none"])))
     suite.run_fresh(*options, UPDATE).assert_outcomes(passed=9)
     run = suite.run_fresh(*options, env={"PLANT": "1"})
-    for t in run.tests.values(): print("@@", t["nodeid"], *[f["message"] for f in t["failures"]], t["hints"], sep="\n")
+    for t in run.tests.values():
+        print("@@", t["nodeid"], *[f["message"] for f in t["failures"]], t["hints"], sep="\n")
     run.assert_outcomes(failed=8, passed=1)
     for fault, (first_row, named) in EXPECTED.items():
         test = run.tests[f"test_it[{fault}]"]
