@@ -5,7 +5,6 @@ In that report, int8 layers kept tensors between passes, which vLLM took for non
 
 import pytest
 
-from pytest_gpumem import models
 from pytest_gpumem.servers import vllm
 
 pytestmark = pytest.mark.gpumem(baseline=False)
@@ -25,4 +24,4 @@ def test_a_request_fits_the_profile(llm, serve, gpumem):
 
 def test_what_the_layers_keep_is_bounded(serve, gpumem):
     kept = gpumem.assert_no_leak(lambda: serve(2048), warmup=1, repeats=4)
-    assert kept < models.weight_bytes("llama-guard-3-8b", "int8") / 100
+    assert kept < 2**20  # today's bitsandbytes keeps only the indices of outlier columns

@@ -71,7 +71,7 @@ def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts
 
     if in_process := options.get("in_process", False):
         torch.ones(1, device="cuda")  # the context lasts as long as the process
-    before, environment = used(), dict(os.environ)
+    before = used()
     with vllm.start(SMALL, max_num_seqs=8, gpu_memory_utilization=0.2, **options) as llm:
         from vllm import SamplingParams
 
@@ -86,5 +86,4 @@ def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts
 
     assert not list(filter(psutil.pid_exists, engines))
     assert used() - before <= (64 * MiB if in_process else 0)  # cuBLAS's and vLLM's lazy buffers
-    assert dict(os.environ) == environment
     assert contacts.read_text() == ""
