@@ -29,7 +29,8 @@ vllm: $(VLLM:%=vllm-%)
 # Importing vLLM without cached bytecode takes twice as long. On real cards: make vllm GPU=
 vllm-%: .venv-vllm/%/.installed
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-vllm/$*/bin/pytest $(VLLM_TESTS) $(GPU) \
-		--gpumem-trace -o gpumem_own_code=vllm --xfail-tb --tb=short --disable-warnings --durations=6
+		--gpumem-trace -o gpumem_own_code=vllm --xfail-tb --tb=short --show-capture=no \
+		--disable-warnings --durations=6
 
 # vLLM pins its own torch. uv stores once the 7 GB that two releases have in common.
 .venv-vllm/%/.installed: pyproject.toml | .venv-vllm/uv/bin/uv
