@@ -232,7 +232,9 @@ SIMULATED_ENVIRONMENT = Patch(
     "$TRITON_LIBCUDA_PATH",
     "$TRITON_CACHE_DIR",
     "$TORCHINDUCTOR_CACHE_DIR",
+    "$VLLM_CACHE_ROOT",
     "$LD_LIBRARY_PATH",
+    "$LIBRARY_PATH",
 )
 """Children and compilers use the simulated cards. Undone by the pytest that began simulating."""
 
@@ -296,3 +298,24 @@ choice of tests would change a verdict. The ends of the strategy's range take th
 
 REPEATABLE_LOADING = Patch("$HF_DEACTIVATE_ASYNC_LOAD")
 """transformers loads on one thread, during `models.load`."""
+
+VLLM_RUNNING = Patch(
+    "$DO_NOT_TRACK",
+    "$FLASHINFER_NO_DOWNLOAD",
+    "$GLOO_SOCKET_IFNAME",
+    "$HF_HUB_DISABLE_TELEMETRY",
+    "$HF_HUB_OFFLINE",
+    "$HUMMING_DISABLE_PARALLEL_BUILD",
+    "$NCCL_SOCKET_IFNAME",
+    "$VLLM_HAS_FLASHINFER_CUBIN",
+    "$VLLM_HOST_IP",
+    "$VLLM_LOOPBACK_IP",
+    "$VLLM_NO_USAGE_STATS",
+    "$VLLM_USE_FLASHINFER_SAMPLER",
+    "torch._inductor.config.compile_threads",
+    "vllm.v1.worker.worker_base.WorkerBase.gpumem_profile",
+)
+"""Inside `servers.vllm.start`, vLLM stays off the network, and its workers give their profiles."""
+
+VLLM_STARTING = Patch("$VLLM_ENABLE_V1_MULTIPROCESSING")
+"""Where the engine runs, which vLLM takes only from the environment."""
