@@ -1,0 +1,78 @@
+"""The stages that run a library as released, where every failure of the gate is a false one."""
+
+from __future__ import annotations
+
+import random
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+
+from adoption_trial.planting import edited
+from adoption_trial.regressions import REGRESSIONS
+from adoption_trial.runs import Results, Runs
+
+
+class Fault(str):
+    """A line of a stage's report that fails the trial."""
+
+
+def survey(runs: Runs) -> Iterator[str]:
+    with edited(runs.package, probed=REGRESSIONS[runs.name]):
+        seen = runs.observe("survey")
+    outcomes = Counter(test.outcome for test in seen.values())
+    yield f"{len(seen)} tests, {dict(outcomes)}; {len(_on_the_gpu(runs))} pass and use the GPU"
+    causes = Counter(test.error[:100] for test in seen.values() if test.outcome == "failed")
+    for cause, count in causes.most_common():
+        yield f"{count} failed without the plugin: {cause}"
+
+
+def record(runs: Runs) -> Iterator[str]:
+    shutil.rmtree(runs.source / "baselines", ignore_errors=True)
+    results = runs.measure("record", _on_the_gpu(runs), "--gpumem-update-baselines")
+    tests = recorded(runs)
+    several = sum(test["gpus_used"] > 1 for test in tests.values())
+    yield f"{len(tests)} tests use the GPU and have a baseline, {several} of them on several cards"
+    for name, test in results.items():
+        if test["kind"] == "test" and name not in tests:
+            yield f"not recorded ({test['outcome']}, {test['verdict']}): {name}"
+
+
+def shuffled(runs: Runs, seed: int) -> Iterator[str]:
+    yield from _gate(runs, f"shuffled-{seed}", list(recorded(runs)), f"--shuffle={seed}")
+
+
+def subset(runs: Runs, seed: int) -> Iterator[str]:
+    tests = sorted(recorded(runs))
+    tests = random.Random(seed).sample(tests, len(tests) // 5)
+    yield from _gate(runs, f"subset-{seed}", tests, f"--shuffle={seed}")
+
+
+def xdist(runs: Runs, seed: int) -> Iterator[str]:
+    yield from _gate(runs, f"xdist-{seed}", list(recorded(runs)), f"--shuffle={seed}", "-n2")
+
+
+def recorded(runs: Runs) -> Results:
+    return {
+        name: test
+        for name, test in runs.results("record").items()
+        if test["kind"] == "test" and test["recordable"] and test["peak"]
+    }
+
+
+def _on_the_gpu(runs: Runs) -> list[str]:
+    seen = runs.observed("survey")
+    return [name for name, test in seen.items() if test.outcome == "passed" and +test.peak]
+
+
+def _gate(runs: Runs, label: str, tests: list[str], *options: str) -> Iterator[str]:
+    before, after = recorded(runs), runs.measure(label, tests, "--gpumem-strict", *options)
+    failed = [name for name, test in after.items() if test["failures"]]
+    own = [name for name in tests if after[name]["outcome"] != "passed" and name not in failed]
+    moved = [n for n in tests if n not in own and after[n]["own_peak"] != before[n]["own_peak"]]
+    yield f"{len(tests)} tests; the gate failed {len(failed)}; own_peak moved in {len(moved)}"
+    for name in failed:
+        yield Fault(f"false failure: {name}: {after[name]['failures'][0]['message']}")
+    for name in own:
+        yield f"{after[name]['outcome']} by itself: {name}"
+    for name in moved:
+        yield f"own_peak went from {before[name]['own_peak']} to {after[name]['own_peak']}: {name}"
