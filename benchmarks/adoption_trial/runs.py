@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from adoption_trial import witness
 from adoption_trial.suites import SUITES, download
 
 CARD = "a100-40gb"
+_INHERITED = re.compile(r"HOME|LANG|TMPDIR|LD_LIBRARY_PATH|OMP_NUM_THREADS|PYTHON\w+")
+"""Other people's tests get no more of the environment, which may hold tokens."""
 Results = dict[str, dict[str, Any]]
 
 
@@ -51,7 +54,7 @@ class Runs:
         self._pytest(
             label,
             tests,
-            ["-p", "no:gpumem", "-p", "adoption_trial.witness", "--durations=30"],
+            ["-p", "no:gpumem", "-p", "adoption_trial.witness", "--durations=0"],
             launcher=[sys.executable, "-m", "pytest_gpumem", "simulate", self._gpu, "--"],
             # With no workspaces, torch's peak is that of the test's own blocks.
             CUBLAS_WORKSPACE_CONFIG=":0:0",
@@ -101,7 +104,7 @@ class Runs:
             ended = subprocess.run(
                 command,
                 cwd=self.source,
-                env=os.environ | variables,
+                env={k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k)} | variables,
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 check=False,

@@ -24,6 +24,7 @@ class Suite(NamedTuple):
     """Where the tests are, if the distribution has none."""
 
 
+_TEST_REQUIREMENTS = "parameterized", "httpx", "httpcore", "requests-mock"
 _TIMM_MODELS = (
     r"test_\w+|resnet10t|convnext_atto|mobilenetv3_small_050|vit_tiny_patch16_224|regnetx_002"
 )
@@ -85,7 +86,7 @@ def download(name: str, folder: Path) -> Path:
             _run("git", "clone", "--quiet", "--bare", "--depth=1", tag, suite.repository, clone)
             _run("git", f"--git-dir={clone}", f"--work-tree={source}", "checkout", "HEAD", "tests")
     if not (folder / "site").exists():
-        _pip("install", "parameterized", "httpx", "httpcore", "--target", folder / "site")
+        _pip("install", *_TEST_REQUIREMENTS, "--target", folder / "site")
     (source / "tests/__init__.py").touch()  # peft's is missing from its distribution
     return source
 
