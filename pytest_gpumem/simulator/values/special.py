@@ -89,7 +89,8 @@ def power_of_number(name: str, native: Kernel) -> Kernel:
                 out = torch.empty(exponent.shape, dtype=dtype, device=exponent.device)
             if base == 1:
                 return out.resize_(exponent.shape).fill_(1)
-            number = aliases.number_on_host(base).to(exponent.device)
+            # Filled in on the card, as torch does: a graph cannot capture a copy from the host.
+            number = exponent.new_full((), base, dtype=aliases.number_on_host(base).dtype)
             return torch.pow(number, exponent, out=out)
 
     return kernel

@@ -220,6 +220,15 @@ def test_a_graph_computes_at_each_replay_and_not_during_capture():
     assert events.since(start).notes == ()
 
 
+def test_a_graph_captures_the_power_of_a_number():
+    step, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        decay = torch.pow(0.5, step)  # as in a capturable Adam
+    step.fill_(3)
+    graph.replay()
+    assert (decay.item(), decay.dtype) == (0.125, torch.float32)
+
+
 def test_a_graphs_output_is_unknown_until_it_is_replayed():
     x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
