@@ -32,6 +32,7 @@ class Runs:
         self.output = folder / f"{name}-results"
         self.output.mkdir(exist_ok=True)
         self._gpu = f"{CARD}:{self.suite.cards}"
+        self._simulate = [sys.executable, "-m", "pytest_gpumem", "simulate", self._gpu, "--"]
         self._paths = [self.source, self.package.parent, folder / "site", Path(__file__).parents[1]]
 
     def measure(self, label: str, tests: Iterable[str], *options: str) -> Results:
@@ -55,7 +56,7 @@ class Runs:
             label,
             tests,
             ["-p", "no:gpumem", "-p", "adoption_trial.witness", "--durations=0"],
-            launcher=[sys.executable, "-m", "pytest_gpumem", "simulate", self._gpu, "--"],
+            launcher=self._simulate,
             # With no workspaces, torch's peak is that of the test's own blocks.
             CUBLAS_WORKSPACE_CONFIG=":0:0",
             CUBLASLT_WORKSPACE_SIZE="0",
@@ -65,6 +66,11 @@ class Runs:
 
     def observed(self, label: str) -> dict[str, witness.Seen]:
         return witness.read(self._finished(f"{label}.jsonl"))
+
+    def passes_alone(self, test: str) -> bool:
+        """With no plugin, and with the workspaces that the witness does without."""
+        status = self._pytest("alone", [test], ["-p", "no:gpumem"], launcher=self._simulate)
+        return status == pytest.ExitCode.OK
 
     def _finished(self, name: str) -> Path:
         if not (path := self.output / name).exists():
@@ -78,7 +84,7 @@ class Runs:
         options: list[str],
         launcher: Iterable[str] = (),
         **variables: str,
-    ) -> None:
+    ) -> int:
         files = [f"tests/{name}.py" for name in self.suite.files]
         if tests is not None:
             (only := self.output / f"{label}-tests.json").write_text(json.dumps(tests))
@@ -111,3 +117,4 @@ class Runs:
             )
         if ended.returncode not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             sys.exit(f"pytest ended with status {ended.returncode}; see {log}")
+        return ended.returncode

@@ -34,7 +34,10 @@ def record(runs: Runs) -> Iterator[str]:
     yield f"{len(tests)} tests use the GPU and have a baseline, {several} of them on several cards"
     for name, test in results.items():
         if test["kind"] == "test" and name not in tests:
-            yield f"not recorded ({test['outcome']}, {test['verdict']}): {name}"
+            if test["outcome"] == "failed":
+                yield _whose_failure(runs, name)
+            else:
+                yield Fault(f"not recorded ({test['outcome']}, {test['verdict']}): {name}")
 
 
 def shuffled(runs: Runs, seed: int) -> Iterator[str]:
@@ -64,6 +67,13 @@ def _on_the_gpu(runs: Runs) -> list[str]:
     return [name for name, test in seen.items() if test.outcome == "passed" and +test.peak]
 
 
+def _whose_failure(runs: Runs, test: str) -> str:
+    """For a test that no check failed, and that passed in the survey."""
+    if runs.passes_alone(test):
+        return Fault(f"fails under the plugin, and passes alone without it: {test}")
+    return f"depends on an earlier test, and fails alone without the plugin too: {test}"
+
+
 def _gate(runs: Runs, label: str, tests: list[str], *options: str) -> Iterator[str]:
     before, after = recorded(runs), runs.measure(label, tests, "--gpumem-strict", *options)
     failed = [name for name, test in after.items() if test["failures"]]
@@ -73,6 +83,6 @@ def _gate(runs: Runs, label: str, tests: list[str], *options: str) -> Iterator[s
     for name in failed:
         yield Fault(f"false failure: {name}: {after[name]['failures'][0]['message']}")
     for name in own:
-        yield f"{after[name]['outcome']} by itself: {name}"
+        yield _whose_failure(runs, name)
     for name in moved:
         yield f"own_peak went from {before[name]['own_peak']} to {after[name]['own_peak']}: {name}"
