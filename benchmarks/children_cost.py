@@ -4,6 +4,10 @@
 
 Runs on the GPU if there is one, and otherwise on a simulated one. Each pair of variants is
 interleaved in one run, and the lowest of several rounds is shown.
+
+On a simulated A100 and two shared cores, tracking takes the CPU time of measuring a test with no
+child from 0.37 to 0.42 ms, and of starting a Python child without torch from 25.7 to 28.1 ms.
+Measuring a test beside an idle server takes 2.9 ms of wall time. The manual has the busy server's.
 """
 
 import os

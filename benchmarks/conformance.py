@@ -14,6 +14,9 @@ Each operator runs forward and backward on up to --depth of its samples, and get
     crash    the process died
 
 The exit status is 1 if any verdict is wrong, error or crash.
+
+Operators with a note on a workspace count as right: 80 on a100-40gb, and 87 on h100-80gb with
+--depth 15. The test suite runs a seeded sample.
 """
 
 from __future__ import annotations

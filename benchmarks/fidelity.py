@@ -8,6 +8,10 @@ both-ways   workloads run on this machine's GPU and on a simulation of it
 
 All three run by default, the last only where there is a GPU. The exit status is 1 if an exact
 figure is missed, or if a both-ways peak differs where no closed library's workspace is involved.
+
+The exact figures are also met with torch 2.10 and 2.11, one of them within its float32 rounding.
+The models' were published to within 5 MiB, from torch 2.3.1, transformers 4.46 and
+FlashAttention 2; the simulator is from 6 MiB low to 2 high.
 """
 
 from __future__ import annotations

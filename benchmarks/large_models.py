@@ -4,6 +4,9 @@
 
 Each model runs as a marked test in a fresh pytest, whose only flag is --gpumem-simulate. The
 figures cover that whole process, imports included. The exit status is 1 if a limit is missed.
+
+It loads in nf4, and generates 16 tokens after a prompt of 512. On two shared cores Llama-2-7b
+misses its limit of 20 s in the slower runs.
 """
 
 from __future__ import annotations

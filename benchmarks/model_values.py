@@ -6,6 +6,9 @@
 The weights come from the Hugging Face Hub. An error is the norm of the difference over the norm of
 the CPU's result, which is always computed in float32. The exit status is 1 if one is above the
 tolerance, or if any value was skipped.
+
+In float32, on both cards above, the largest errors are in the gradients; outputs are
+within 7.7e-07.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@
 
 It runs the mended test of examples/test_fsdp_70b.py in a fresh pytest, against its baseline. The
 figures cover that whole process, imports included. The exit status is 1 if a limit is missed.
+
+On two shared cores, --gpumem-value-limit=0 takes a fifth off the manual's time. With no cached
+bytecode, on a busy machine, it takes 34 s.
 """
 
 from __future__ import annotations

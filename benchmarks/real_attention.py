@@ -2,6 +2,8 @@
 
 The figures are from results/attention_benchmark.jsonl in Wedsonlin/assignment2-systems (MIT,
 commit 15178bf), measured by its author on an H100 with torch 2.11.
+
+The simulator equals them to the published 0.001 MiB, with torch 2.11 and 2.14.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""Convolutions, whose workspaces the simulator models."""
+"""Convolutions, whose workspaces the simulator models.
+
+The VAE's `reserved` is simulated within 2% for decoding. For encoding it is 14% high, for no known
+reason.
+
+The bf16 Conv3d has an output above 2**31 elements. With cuDNN off the simulator gives 9.24 GiB,
+against the real 9.26, so the real run seems not to have used cuDNN.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The figures are from data/measurements/t4-sweep-2026-09-15.json in Anassbzdd/fitcheck (MIT, commit
 686cf0d), measured by its author on a T4 with torch 2.14.0, transformers 5.17.0 and peft 0.20.0.
+
+SmolLM2's are equal with those releases too. Qwen's shortfall is with those releases; the real run's
+own two loads of one model differ by 1.9 MiB.
 """
 
 # ruff: noqa: E402

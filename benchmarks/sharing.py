@@ -10,6 +10,9 @@ speed   Runs small tests that mostly wait, with baselines and then without, whic
         and the whole command's is shown beside it.
 
 The exit status is 1 if a goal is missed.
+
+On two shared cores, the 80 small tests take 10.4 s with sharing and 41.0 s one at a time. With the
+start-up of pytest and its workers, that is 21.9 s against 52.9.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@
 
 Each figure is the median CPU time over fresh processes, which take turns so that they share
 whatever else the machine is doing. The exit status is 1 if either goal is missed.
+
+With --rounds 1 on two shared cores, a step in fp16 takes 38.9 ms with the stand-in alone and
+108.0 ms with values. `import torch` takes 3.42 s against a plain 3.05, and at most 0.75 s more.
 """
 
 from __future__ import annotations

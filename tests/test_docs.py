@@ -1,19 +1,31 @@
-"""The manual's examples run, and its links and its list of options are whole."""
+"""The manual's examples run, its quoted output is real, and its links and lists are whole."""
 
 import re
 from pathlib import Path
 
 import pytest
+from support import COMPLETE, UPDATE, checks_failed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+LIBRARY, TRAINING, SERVING = (ROOT / f"docs/{n}.md" for n in ("library", "training", "serving"))
+REFERENCE = ROOT / "docs/reference.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for name, text in found if name == language]
 
 
 def examples(page):
     """The Python blocks that hold a test."""
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [block for block in blocks if "def test_" in block]
+    return [block for block in blocks(page, "python") if "def test_" in block]
+
+
+def changed(source, old, new):
+    assert source.count(old) == 1
+    return source.replace(old, new)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -23,6 +35,38 @@ def test_examples_pass(suite, page):
     run = suite.run()
     assert run.ret == 0
     assert len(run.tests) >= len(examples(page))
+
+
+def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
+    source = examples(LIBRARY)[0]
+    suite.write(source, prelude="")
+    for options in (["--gpumem-all", "--gpumem-report-only"], [UPDATE], [COMPLETE]):
+        assert " ".join(["pytest", *options]) in LIBRARY.read_text()
+        suite.run(*options).assert_outcomes(passed=2)
+
+    suite.write(changed(source, "dtype=dtype))", "dtype=dtype)).double()"), prelude="")
+    run = suite.run(COMPLETE)
+    run.assert_outcomes(failed=2)
+    assert "in phase 'serve' rose by" in run.text
+
+
+def test_the_server_guide_catches_a_request_that_is_kept(suite):
+    loop = "for tokens in sys.stdin:"
+    leaky = f"kept = []\n{loop}\n    kept.append(torch.empty(100, device='cuda'))"
+    suite.write(changed(examples(SERVING)[0], loop, leaky), prelude="")
+    assert "leak" in checks_failed(suite.run().tests["test_requests"])
+
+
+@pytest.mark.simulated
+def test_the_readme_quotes_the_failure_of_the_training_guide_with_another_optimizer(suite):
+    source = examples(TRAINING)[0]
+    suite.write(source, "test_train.py", prelude="")
+    suite.run(UPDATE, "--gpumem-trace").assert_outcomes(passed=1)
+    suite.write(changed(source, "optim.SGD", "optim.AdamW"), "test_train.py", prelude="")
+    run = suite.run(COMPLETE, "--gpumem-trace")
+    run.assert_outcomes(failed=1)
+    [quoted] = blocks(ROOT / "README.md", "")
+    assert quoted in run.text
 
 
 @each_page
@@ -36,12 +80,23 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_option_and_ini_key(suite):
-    offered = set(re.findall(r"(?:--gpumem-|gpumem_)[a-z_-]*[a-z]", suite.run("--help").text))
-    reference = (ROOT / "docs/reference.md").read_text()
+    def names(text):
+        return set(re.findall(r"(?:--gpumem-|\bgpumem_)[a-z_-]*[a-z]", text))
+
+    offered, listed = names(suite.run("--help").text), names(REFERENCE.read_text())
+    # The page gives one rule for the ini keys that are spelled like an option.
+    options = {name for name in listed if name.startswith("--")}
+    with_a_key = options - {UPDATE, "--gpumem-prune-baselines"}
     assert len(offered) > 20
-    assert offered == set(re.findall(r"(?:--gpumem-|\bgpumem_)[a-z_-]*[a-z]", reference))
+    assert offered == listed | {name[2:].replace("-", "_") for name in with_a_key}
 
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_stays_short():
+    manual = [page for page in PAGES if page.parent.name != "examples"]
+    assert len(manual) <= 16
+    assert sum(len(page.read_text().split()) for page in manual) <= 15_000

@@ -30,7 +30,7 @@ jobs:
       - name: Check the workflows
         run: go run github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
 
-  # The other versions that docs/limits.md claims.
+  # The other versions that docs/evidence.md claims.
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 40
