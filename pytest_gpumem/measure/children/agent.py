@@ -17,6 +17,7 @@ from pytest_gpumem.measure.blocks import Inventory
 from pytest_gpumem.measure.children import naming, traces, wire
 from pytest_gpumem.measure.children.quiet import wait_until_quiet
 from pytest_gpumem.measure.children.threads import start_unseen
+from pytest_gpumem.measure.children.unfreed import UnfreedWorkspaces
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -24,7 +25,7 @@ from pytest_gpumem.measure.probe import Cut, Probe
 from pytest_gpumem.measure.section import OpenSection, Seen
 from pytest_gpumem.measure.steps import Step
 
-BUSY = "it was still at work at a boundary, so its garbage and cuBLAS workspaces may be counted"
+BUSY = "it was still at work at a boundary, so its garbage and passing tensors may be counted"
 
 _SECONDS_BETWEEN_GLANCES = 0.02
 _A_FEW_SCALARS = KiB
@@ -85,6 +86,7 @@ class _Agent:
         self._most: dict[int, int] = {}  # the highest level ever on each device with a context
         self._strays: set[int] = set()
         self._inventory = Inventory()
+        self._unfreed = UnfreedWorkspaces()
         self._last_time = now()
         self._door = wire.listen(wire.door_of(os.getpid()))
         os.register_at_fork(after_in_child=self._close)
@@ -103,7 +105,9 @@ class _Agent:
 
     def cut_for_program(self, empty_cache: bool) -> None:
         """The program's own thread is at a boundary, so there is no quiet moment to wait for."""
-        self._report(self._probe.cut(self._probe.clean, empty_cache=empty_cache), False, last=False)
+        cut = self._probe.cut(self._probe.clean, empty_cache=empty_cache)
+        self._unfreed.leave_out(cut, busy=False, settled=True)
+        self._report(cut, at_rest=False, last=False)
 
     def send_phase(self, measurement: Measurement, keywords: Message) -> None:
         figures = {_uuids()[d]: vars(each) for d, each in measurement.devices.items()}
@@ -146,6 +150,7 @@ class _Agent:
         cut = self._probe.cut(
             self._probe.clean, collect=collect, empty_cache=empty_cache, settle=quiet
         )
+        self._unfreed.leave_out(cut, busy=unsettled and not quiet, settled=quiet)
         if unsettled and not quiet:
             cut.notes.append(BUSY)
         self._prepare()
@@ -157,6 +162,7 @@ class _Agent:
         wanted = not self._probe.at_rest() and bool(self._probe.levels_now())
         settle = wanted and wait_until_quiet(self._probe.activity, self._probe.may_be_inside_cublas)
         cut = self._probe.cut(collect=False, settle=settle)
+        self._unfreed.leave_out(cut, busy=wanted and not settle, settled=settle)
         if wanted and not settle and (self._needs().peak_without_workspaces or self._needs().trace):
             cut.notes.append(BUSY)
         cut.unknown.pop("pinned_residual", None)  # whatever it holds is about to be given back

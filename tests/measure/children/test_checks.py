@@ -14,6 +14,7 @@ ALLOC = "return torch.empty(int(mib * MiB), dtype=torch.uint8, device=device)"
         ("max_peak[0]", "max_peak[-1]", "max_peak"),
         ("estimate[False-0]", "estimate[False--1]", "estimate"),
         ("estimate[True-0]", "estimate[True--1]", "estimate"),
+        ("estimate_of_a_busy_server[0]", "estimate_of_a_busy_server[-1]", "estimate"),
         ("leak_check[False]", "leak_check[True]", "leak"),
         ("imbalance[2]", "imbalance[1.9]", "max_imbalance"),
     ],
@@ -36,6 +37,16 @@ def test_a_profile_covers_a_server(tests):
 def test_a_servers_workspace_is_in_every_peak_and_no_residual(tests, name):
     assert (tests[name]["outcome"], tests[name]["residual"]) == ("passed", 0)
     assert tests[name]["peak"] == tests["workspace[1]"]["peak"] > 3 * MiB
+
+
+def test_a_busy_servers_workspace_is_known_by_its_size_and_marked(tests):
+    test = tests["estimate_of_a_busy_server[0]"]
+    notes = "\n".join(phase(test, "busy")["notes"])
+    assert "still at work" in notes
+    assert "taken for cuBLAS workspaces by its size" in notes
+    assert test["peak"] == tests["workspace[1]"]["peak"]
+    # Where a workspace has a round size, a leaked tensor could pass for one.
+    assert test["residual"] == (0 if test["peak"] % MiB else None)
 
 
 def test_a_servers_garbage_is_collected(tests):

@@ -120,6 +120,37 @@ def test_server_that_never_sleeps(gpumem):
             worker.call(matmul)
 
 
+WORKING = threading.Event()
+
+
+def matmul_and_work_on():
+    """Holds 3 MiB at most, a workspace aside, and allocates until `rest`."""
+
+    def work():
+        while WORKING.is_set():
+            alloc(0.5)
+
+    matmul()
+    WORKING.set()
+    threading.Thread(target=work).start()
+
+
+def rest():
+    WORKING.clear()
+
+
+@pytest.mark.gpumem(estimate=3 * MiB)
+@pytest.mark.parametrize("spare", [0, -1])
+def test_estimate_of_a_busy_server(gpumem, server, spare):
+    try:
+        with gpumem.phase("busy", estimate=3 * MiB + spare):
+            server.call(matmul_and_work_on)
+    finally:
+        server.call(rest)
+    with gpumem.phase("at rest"):
+        server.call(scratch)
+
+
 def test_out_of_memory(gpumem):
     assert run(lambda: (spike(), alloc(1 << 30))) == 1
 
