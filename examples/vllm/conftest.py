@@ -10,11 +10,13 @@ collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
 
 @pytest.fixture
 def known_shortfall():
-    """0.33 takes all that its profile run keeps from that run's peak.
+    """What 0.33's profile lacks for any prompt of full length, on a simulated A100.
 
-    The sampler's buffer is made after the peak, so the profile is short by that buffer's block.
+    It is the profile run's peak less all that the run keeps. But the Triton sampler makes its
+    buffer and two tables after that peak, so their blocks are taken from a sum they were never in.
     """
-    return "64 MiB" if importlib.metadata.version("vllm").startswith("0.33.") else 0
+    buffer, table = 64 * 2**20, 1024  # 52.84 MiB in a freed activation's block, and 800 B rounded
+    return buffer + 2 * table if importlib.metadata.version("vllm").startswith("0.33.") else 0
 
 
 @pytest.fixture

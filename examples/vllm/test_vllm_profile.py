@@ -7,6 +7,7 @@ import importlib.metadata
 
 import pytest
 
+from pytest_gpumem import simulator
 from pytest_gpumem.servers import vllm
 
 LONGEST = 8190
@@ -35,6 +36,16 @@ def test_a_plain_request(llm, serve, gpumem):
 def test_the_longest_plain_request(llm, serve, gpumem, known_shortfall):
     with gpumem.phase("serve", estimate=vllm.estimate(llm), max_undershoot=known_shortfall):
         serve(LONGEST)
+
+
+@pytest.mark.skipif(not (OLD and simulator.active()), reason="about 0.33 on a simulated card")
+def test_the_shortfall_is_exact(llm, serve, gpumem, known_shortfall):
+    """With it, the profile is what a full batch needs and not a byte more."""
+    per_token = 2 * 3 * (4096 + 14336)  # three hidden states, and the MLP's gate, up and product
+    assert vllm.estimate(llm).peak + known_shortfall == 8192 * per_token
+    with gpumem.phase("serve", estimate=8192 * per_token) as request:
+        serve(LONGEST)
+    assert request.peak_without_workspaces == LONGEST * per_token + 4  # and one int32 index
 
 
 @FAULTY
