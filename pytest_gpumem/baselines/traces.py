@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -60,13 +61,15 @@ def grown_sites(
 
     Each comes with only its routes that grew, and their rises as their sizes.
     """
-    rises = sizes_by_site(sites)
-    rises.subtract(before)
+    sizes = sizes_by_site(sites)
+    earlier = _earlier_keys(sizes, before)
+    rises = Counter({key: size - before.get(earlier[key], 0) for key, size in sizes.items()})
     grown = []
     for key, rise in rises.most_common():
         if rise > 0:
             same = [site for site in sites if _site_key(site) == key]
-            routes = _grown_routes(same, routes_before.get(key, {_DIRECT: before.get(key, 0)}))
+            direct = {_DIRECT: before.get(earlier[key], 0)}
+            routes = _grown_routes(same, routes_before.get(earlier[key], direct))
             site = same[0].copy()
             if routes:
                 site["routes"], site["library"] = routes, routes[0]["library"]
@@ -75,12 +78,30 @@ def grown_sites(
 
 
 def _grown_routes(sites: list[Site], before: Mapping[str, int]) -> list[Route]:
-    rises: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
     first: dict[str, Route] = {}
     for route in (route for site in sites for route in site["routes"]):
-        rises[_route_key(route)] += route["size"]
+        sizes[_route_key(route)] += route["size"]
         first.setdefault(_route_key(route), route)
-    return [first[key] | {"size": rise} for key, rise in (rises - Counter(before)).most_common()]
+    earlier = _earlier_keys(sizes, before)
+    rises = Counter({key: size - before.get(earlier[key], 0) for key, size in sizes.items()})
+    return [first[key] | {"size": rise} for key, rise in (+rises).most_common()]
+
+
+def _earlier_keys(now: Counter[str], before: Mapping[str, int]) -> dict[str, str]:
+    """Each line's key in the baseline. An edited line has that of a like one that its function has
+    lost, or all that it holds would count as growth."""
+    earlier = {key: key for key in now}
+    lost: defaultdict[str, list[str]] = defaultdict(list)
+    for key in sorted(before.keys() - now.keys()):
+        function, _, code = key.partition(": ")
+        lost[function].append(code)
+    for key, _ in now.most_common():
+        function, _, code = key.partition(": ")
+        if key not in before and (like := difflib.get_close_matches(code, lost[function], n=1)):
+            lost[function].remove(like[0])
+            earlier[key] = f"{function}: {like[0]}"
+    return earlier
 
 
 def _site_key(site: Site) -> str:

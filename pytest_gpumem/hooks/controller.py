@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -93,6 +95,7 @@ class Controller:
             if self._settings.strict and not self._settings.report_only:
                 self._require_a_gated_test(tests)
             self._say_what_was_not_gated(tests, store)
+            self._say_which_own_code_is_missing(tests)
             is_strict = self._settings.strict and not self._settings.report_only
             (self._errors if is_strict else self._messages).extend(upkeep.to_record_again())
             self._errors += [
@@ -193,6 +196,15 @@ class Controller:
                 self._errors += [f"--gpumem-complete: {line}" for line in lines]
             else:
                 self._messages += lines
+
+    def _say_which_own_code_is_missing(self, tests: list[Result]) -> None:
+        """No error, since a child may run in another environment, which has the package."""
+        names = self._settings.own_code if tests and self._settings.trace else ()
+        self._messages += [
+            f"gpumem_own_code: {name!r} cannot be imported here; is that the package's name?"
+            for name in names
+            if name not in sys.modules and not importlib.util.find_spec(name)
+        ]
 
     def _require_a_gated_test(self, tests: list[Result]) -> None:
         if not any(test["gated"] and test["kind"] == "test" for test in tests):

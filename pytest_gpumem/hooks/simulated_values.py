@@ -14,11 +14,9 @@ def advice(checkpoint: events.Checkpoint) -> str | None:
     if causes := ", ".join(activity.not_computable):
         return (
             "This test read a value after work that the simulator cannot compute at any value "
-            f"limit ({causes}). If it depends on that work's result, run it on a real GPU."
-        + where
+            f"limit ({causes}). If it depends on that work's result, run it on a real GPU." + where
         )
     return (
         "This test read a value that the simulator had skipped, and saw zeros in its place. "
-        "If it depends on that value, raise --gpumem-value-limit."
-        + where
+        "If it depends on that value, raise --gpumem-value-limit." + where
     )

@@ -48,10 +48,9 @@ def describe_site(site: Site, rise: int | None = None) -> str:
     notable = [each for each in through.most_common(_SHOWN) if each[1] * 10 >= through.total()]
     details = [site["code"]]
     for (library, code), size in notable or through.most_common(1):
-        if library and len(through) > 1:
-            details += [f"{sign}{format_size(size)} through {library}", code and f"  {code}"]
-        elif library:
-            details.append(f"through {library}")
+        if library:
+            share = f"{sign}{format_size(size)} " if len(through) > 1 else ""
+            details += [f"{share}through {library}", code and f"  {code}"]
     size_shown = sign + format_size(site["size"] if rise is None else rise)
     indented = (_INDENT + detail for detail in details if detail)
     return "\n".join([f"{size_shown:>13}  {location(site)}{blocks}", *indented])
@@ -73,7 +72,7 @@ def _growth(trace: TraceData, figure: str, device: int | None, baseline: Record)
         return lines[:_SHOWN]
     now = _parts_of(trace, figure, device)
     ranked = busiest_first(_at(trace["parts"], figure) or {})
-    before = next((old for new, old in zip(ranked, cards, strict=False) if new is now), {})
+    before: Parts = next((old for new, old in zip(ranked, cards, strict=False) if new is now), {})
     return _kinds_then_lines(_kind_rows(now, before, sign="+"), lines)
 
 

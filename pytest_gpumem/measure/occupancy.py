@@ -24,7 +24,7 @@ class Occupancy(NamedTuple):
     def then(self, later: Occupancy) -> Occupancy:
         if self is EMPTY or self == later:
             return later
-        return Occupancy(*map(max, self, later))
+        return self._make(map(max, self, later))
 
 
 EMPTY = Occupancy()

@@ -7,7 +7,7 @@ import os
 from _thread import allocate_lock
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pytest_gpumem.measure import allocator, devices, history
 from pytest_gpumem.measure.children.threads import start_unseen
@@ -15,6 +15,7 @@ from pytest_gpumem.measure.history import Event, Log
 from pytest_gpumem.measure.tracing import observer
 from pytest_gpumem.measure.tracing.labels import BackwardPass, Labeller
 from pytest_gpumem.measure.tracing.ledger import condensed
+from pytest_gpumem.measure.tracing.modules import Place
 from pytest_gpumem.startup import patches
 
 _Item = TypeVar("_Item")
@@ -112,7 +113,7 @@ class Tracer:
         self._gap = self._gap or log.trace_gap
         sightings, passes = _taken(self._observer.sightings), _taken(self._observer.passes)
         self._ran_backward |= bool(passes)
-        path_of = functools.cache(lambda place: place.path())
+        path_of: Callable[[Any], str] = functools.cache(Place.path)
         for device in log.events.keys() & devices.in_use():
             self._on(device).label(log.events[device], sightings, passes, path_of)
             self._so_far.setdefault(device, []).extend(log.events[device])

@@ -244,7 +244,8 @@ def test_a_forked_server_is_not_laid_at_the_line_that_started_it(suite):
 
         @pytest.mark.gpumem
         def test_library_only(server):
-            server.submit(eval, "__import__('torch').nn.Linear(64, 64, device='cuda') and 0").result()
+            build = "__import__('torch').nn.Linear(64, 64, device='cuda') and 0"
+            server.submit(eval, build).result()
 
         @pytest.mark.gpumem
         def test_users_handler(server):
@@ -270,10 +271,11 @@ def test_growth_in_reserved_or_collected_memory_names_its_line(suite):
     suite.run(TRACE, "--gpumem-update-baselines")
     suite.write(source.replace("SIZE", "6"))
     failures = suite.run(TRACE).tests["test_it"]["failures"]
-    by_figure = {f["message"].split()[0]: f["message"].splitlines()[1:4] for f in failures}
-    for figure in ("reserved", "collected"):
-        heading, place, code = by_figure[figure]
-        assert (heading, place.split()[0]) == ("Grew since the baseline:", "+12.00")
+    by_figure = {f["message"].split()[0]: f["message"].splitlines()[:4] for f in failures}
+    for figure in ("peak", "collected", "reserved"):
+        headline, heading, place, code = by_figure[figure]
+        assert heading == "Grew since the baseline:"
+        assert f"rose by {place.split()[0].removeprefix('+')} MiB" in headline  # though edited
         assert code.strip().startswith("grown = ")
 
 
