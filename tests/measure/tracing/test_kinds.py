@@ -1,6 +1,7 @@
 """A traced peak, split by kind and by module."""
 
 import pytest
+import torch
 from support import PRELUDE, UPDATE, MiB, failed, phase
 
 from pytest_gpumem import simulator
@@ -59,6 +60,7 @@ WEIGHTS = 40
 def no_values(monkeypatch):
     """These models' weights are never filled in, so computing with them is time wasted."""
     if simulator.active():
+        torch.cuda.init()  # the simulator loads its parts in an order of its own
         monkeypatch.setattr("pytest_gpumem.simulator.values.budget.budget.limit", 0)
 
 
