@@ -45,7 +45,8 @@ def test_the_shortfall_is_exact(llm, serve, gpumem, known_shortfall):
     assert vllm.estimate(llm).peak + known_shortfall == 8192 * per_token
     with gpumem.phase("serve", estimate=8192 * per_token) as request:
         serve(LONGEST)
-    assert request.peak_without_workspaces == LONGEST * per_token + 4  # and one int32 index
+    index = 4
+    assert request.devices[0].peak_without_workspaces == LONGEST * per_token + index
 
 
 @FAULTY
