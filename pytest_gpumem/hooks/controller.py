@@ -86,7 +86,8 @@ class Controller:
         pruning = self._settings.prune_baselines and not refusal
         upkeep = Upkeep(tests, self._settings, self._survey, store, pruning)
         tests = upkeep.noted_tests()
-        self._messages += map(one_line, upkeep.messages(self._config.option.verbose > 0))
+        is_verbose = self._config.getoption("verbose", 0) > 0  # absent with -p no:terminal
+        self._messages += map(one_line, upkeep.messages(is_verbose))
         for result in tests:
             self._config.hook.pytest_gpumem_result(config=self._config, result=result)
         self._change_baselines(tests, store, refusal)

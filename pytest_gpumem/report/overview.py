@@ -149,7 +149,11 @@ class Room(NamedTuple):
         card = self.card
         outside = format_size(max(card["capacity"] - card["room"] - card["reserved"], 0))
         rest = "the context is not measured" if card["lacks_context"] else f"{outside} {_OUTSIDE}"
-        return f"torch reserved {format_size(card['reserved'])}, and {rest}"
+        reserved = format_size(card["reserved"])
+        # Otherwise a small test that inherits a large cache would seem to fill the card.
+        if (total := self.test["total"]) is not None and 2 * total < card["reserved"]:
+            reserved += f" (at most {format_size(total)} in use, the rest cached)"
+        return f"torch reserved {reserved}, and {rest}"
 
 
 def least_room(tests: list[Result]) -> list[Room]:

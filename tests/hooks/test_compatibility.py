@@ -36,6 +36,13 @@ def test_options_change_nothing(suite, option):
     assert_the_pair_is_told_apart(suite.run(option))
 
 
+def test_a_run_with_no_terminal_still_gates(suite):
+    suite.write(PAIR)
+    run = suite.run("-pno:terminal")
+    assert run.ret == pytest.ExitCode.TESTS_FAILED
+    assert sorted(test["outcome"] for test in run.tests.values()) == ["failed", "passed"]
+
+
 def test_coverage_random_order_and_warnings_as_errors(suite, monkeypatch):
     monkeypatch.delenv("PYTEST_ADDOPTS")
     suite.write(PAIR)

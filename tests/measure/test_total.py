@@ -105,6 +105,21 @@ def test_thirty_gib_do_not_pass_for_a_24_gb_card(suite, older):
     assert f"least room: {room} on cuda:0, in test_it.py::test_step" in run.text
 
 
+@pytest.mark.simulated
+def test_room_says_when_a_test_only_inherits_a_cache(suite, older):
+    suite.write("""
+        def test_unmarked():
+            alloc(15 << 10)
+
+        @pytest.mark.gpumem
+        def test_small():
+            alloc(2)
+    """)
+    text = suite.run().text
+    torch.cuda.empty_cache()
+    assert f"(at most {format_size(older + 2 * MiB)} in use, the rest cached)" in text
+
+
 def test_room_is_an_upper_bound_where_nvml_is_blind(suite, monkeypatch):
     monkeypatch.setattr(nvml, "processes_on", lambda card: {})
     suite.write("@pytest.mark.gpumem\ndef test_it(): alloc(1)")

@@ -100,7 +100,10 @@ def _attribute(event: Event, users: set[str]) -> tuple[_Line, _Line | None, bool
     if own is None and "caller" in event:
         own, calling_library = _split(event["caller"], users)
         return own or calling_library or _NOWHERE, library, True
-    return (own, library, False) if own else (library or _NOWHERE, None, False)
+    if own:
+        return own, library, False
+    typed = (frame for frame in event.get("frames", []) if frame["filename"] == "<string>")
+    return library or next(map(_line, typed), _NOWHERE), None, False  # as with python -c
 
 
 def _split(frames: list[Frame], users: set[str]) -> tuple[_Line | None, _Line | None]:

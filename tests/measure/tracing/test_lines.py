@@ -250,11 +250,17 @@ def test_a_forked_server_is_not_laid_at_the_line_that_started_it(suite):
         @pytest.mark.gpumem
         def test_users_handler(server):
             server.submit(handle).result()
+
+        @pytest.mark.gpumem
+        def test_no_file(server):
+            server.submit(exec, "import torch\\ntorch.ones(9, device='cuda')", {}).result()
     """)
     tests = suite.run_fresh(TRACE, *fresh_gpu()).tests
     files = {site["file"] for site in tests["test_library_only"]["trace"]["peak"]}
     assert files == {"torch/nn/modules/linear.py"}
     assert tests["test_users_handler"]["trace"]["peak"][0]["function"] == "alloc"
+    [site] = tests["test_no_file"]["trace"]["peak"]
+    assert (site["file"], site["line"]) == ("<string>", 2)
 
 
 def test_growth_in_reserved_or_collected_memory_names_its_line(suite):
