@@ -1,10 +1,11 @@
 """The manual's examples run, its quoted output is real, and its links and lists are whole."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
-from support import COMPLETE, UPDATE, checks_failed
+from support import COMPLETE, UPDATE, checks_failed, fresh_gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,8 +20,8 @@ def blocks(page, language):
 
 
 def examples(page):
-    """The Python blocks that hold a test."""
-    return [block for block in blocks(page, "python") if "def test_" in block]
+    """The Python blocks that hold a test, and need no vLLM."""
+    return [b for b in blocks(page, "python") if "def test_" in b and "import vllm" not in b]
 
 
 def changed(source, old, new):
@@ -50,6 +51,19 @@ def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
     assert "in phase 'serve' rose by" in run.text
 
 
+def test_the_server_guide_finds_the_shortest_request_that_breaks_the_profile(suite):
+    suite.write(changed(examples(SERVING)[0], "ask(8192)", "ask(4096)"), prelude="")
+    [failure] = suite.run().tests["test_requests"]["failures"]
+    assert "The simplest:\n    ask(tokens=4097)" in failure["message"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make vllm`")
+def test_the_server_guide_runs_vllm(suite):
+    [source] = (block for block in blocks(SERVING, "python") if "import vllm" in block)
+    suite.write(source, prelude="")
+    suite.run_fresh(*fresh_gpu(), timeout=900).assert_outcomes(passed=2)
+
+
 def test_the_server_guide_catches_a_request_that_is_kept(suite):
     loop = "for tokens in sys.stdin:"
     leaky = f"kept = []\n{loop}\n    kept.append(torch.empty(100, device='cuda'))"
@@ -67,6 +81,15 @@ def test_the_readme_quotes_the_failure_of_the_training_guide_with_another_optimi
     run.assert_outcomes(failed=1)
     [quoted] = blocks(ROOT / "README.md", "")
     assert quoted in run.text
+
+
+@pytest.mark.simulated
+def test_the_training_guide_quotes_its_leak(suite):
+    source = changed(examples(TRAINING)[0], "loss.item()", "loss.detach()")
+    suite.write(source, "test_train.py", prelude="")
+    [failure] = suite.run("--gpumem-trace").tests["test_training"]["failures"]
+    [quoted] = blocks(TRAINING, "")
+    assert failure["message"].startswith(quoted)
 
 
 @each_page
