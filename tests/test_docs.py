@@ -51,12 +51,6 @@ def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
     assert "in phase 'serve' rose by" in run.text
 
 
-def test_the_server_guide_finds_the_shortest_request_that_breaks_the_profile(suite):
-    suite.write(changed(examples(SERVING)[0], "ask(8192)", "ask(4096)"), prelude="")
-    [failure] = suite.run().tests["test_requests"]["failures"]
-    assert "The simplest:\n    ask(tokens=4097)" in failure["message"]
-
-
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make vllm`")
 def test_the_server_guide_runs_vllm(suite):
     [source] = (block for block in blocks(SERVING, "python") if "import vllm" in block)
@@ -64,11 +58,15 @@ def test_the_server_guide_runs_vllm(suite):
     suite.run_fresh(*fresh_gpu(), timeout=900).assert_outcomes(passed=2)
 
 
-def test_the_server_guide_catches_a_request_that_is_kept(suite):
+def test_the_server_guide_catches_a_kept_request_and_a_low_profile(suite):
     loop = "for tokens in sys.stdin:"
     leaky = f"kept = []\n{loop}\n    kept.append(torch.empty(100, device='cuda'))"
-    suite.write(changed(examples(SERVING)[0], loop, leaky), prelude="")
-    assert "leak" in checks_failed(suite.run().tests["test_requests"])
+    source = changed(examples(SERVING)[0], loop, leaky)
+    low = changed(source.partition("def test_requests")[2], "ask(8192)", "ask(4096)")
+    suite.write(f"{source}\ndef test_low{low}", prelude="")  # one server for both
+    tests = suite.run().tests
+    assert "leak" in checks_failed(tests["test_requests"])
+    assert "The simplest:\n    ask(tokens=4097)" in tests["test_low"]["failures"][0]["message"]
 
 
 @pytest.mark.simulated
