@@ -1,10 +1,11 @@
 """The manual's examples run, its quoted output is real, and its links and lists are whole."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
-from support import COMPLETE, UPDATE, checks_failed
+from support import COMPLETE, UPDATE, checks_failed, fresh_gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,8 +20,8 @@ def blocks(page, language):
 
 
 def examples(page):
-    """The Python blocks that hold a test."""
-    return [block for block in blocks(page, "python") if "def test_" in block]
+    """The Python blocks that hold a test, and need no vLLM."""
+    return [b for b in blocks(page, "python") if "def test_" in b and "import vllm" not in b]
 
 
 def changed(source, old, new):
@@ -50,11 +51,22 @@ def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
     assert "in phase 'serve' rose by" in run.text
 
 
-def test_the_server_guide_catches_a_request_that_is_kept(suite):
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make vllm`")
+def test_the_server_guide_runs_vllm(suite):
+    [source] = (block for block in blocks(SERVING, "python") if "import vllm" in block)
+    suite.write(source, prelude="")
+    suite.run_fresh(*fresh_gpu(), timeout=900).assert_outcomes(passed=2)
+
+
+def test_the_server_guide_catches_a_kept_request_and_a_low_profile(suite):
     loop = "for tokens in sys.stdin:"
     leaky = f"kept = []\n{loop}\n    kept.append(torch.empty(100, device='cuda'))"
-    suite.write(changed(examples(SERVING)[0], loop, leaky), prelude="")
-    assert "leak" in checks_failed(suite.run().tests["test_requests"])
+    source = changed(examples(SERVING)[0], loop, leaky)
+    low = changed(source.partition("def test_requests")[2], "ask(8192)", "ask(4096)")
+    suite.write(f"{source}\ndef test_low{low}", prelude="")  # one server for both
+    tests = suite.run().tests
+    assert "leak" in checks_failed(tests["test_requests"])
+    assert "The simplest:\n    ask(tokens=4097)" in tests["test_low"]["failures"][0]["message"]
 
 
 @pytest.mark.simulated
@@ -67,6 +79,15 @@ def test_the_readme_quotes_the_failure_of_the_training_guide_with_another_optimi
     run.assert_outcomes(failed=1)
     [quoted] = blocks(ROOT / "README.md", "")
     assert quoted in run.text
+
+
+@pytest.mark.simulated
+def test_the_training_guide_quotes_its_leak(suite):
+    source = changed(examples(TRAINING)[0], "loss.item()", "loss.detach()")
+    suite.write(source, "test_train.py", prelude="")
+    [failure] = suite.run("--gpumem-trace").tests["test_training"]["failures"]
+    [quoted] = blocks(TRAINING, "")
+    assert failure["message"].startswith(quoted)
 
 
 @each_page
