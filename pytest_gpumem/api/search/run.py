@@ -165,8 +165,9 @@ class Searcher:
         card = "" if breach.device is None else f" on cuda:{breach.device}"
         line = first_line_behind(measurement, figure)
         so_far = "" if self._runs_left else " that it had runs for"
+        # The simplest breach is often the slightest, and a summary shows only the first line.
         lines = [
-            summary,
+            summary if worst is simplest else f"{summary} The worst point has {use}{card}.",
             f"The search found a breach at run {found_at}. The simplest{so_far}:",
             f"    {call_text(self._fn, simplest.point.arguments)}",
             f"The worst of {len(self._trials.done)} points, with {use}{card}"

@@ -21,6 +21,11 @@ class Place:
     parent: Place | None = None
     name: str = ""
 
+    def put_under(self, parent: Place, name: str) -> None:
+        self.parent, self.name = parent, name
+        if name in _WRAPPED:
+            parent.class_name = self.class_name
+
     def lineage(self) -> Iterator[Place]:
         place: Place | None = self
         while place:
@@ -66,7 +71,7 @@ class ModuleTree:
         if not (place.parent and place.parent.module() is not None) and (
             place not in above.lineage()
         ):
-            place.parent, place.name = above, name
+            place.put_under(above, name)
 
     def survey(self, module: Module) -> list[Place]:
         """Place every module of the model that `module` is part of, however it was put together."""
@@ -83,7 +88,7 @@ class ModuleTree:
             found[place] = None
             for name, child in list(parent._modules.items()):
                 if isinstance(child, Module) and (below := self.place_of(child)) not in found:
-                    below.parent, below.name = place, name
+                    below.put_under(place, name)
                     descend(child)
 
         descend(module)

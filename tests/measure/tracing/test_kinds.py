@@ -192,6 +192,7 @@ def test_compiled_code_keeps_its_graphs_and_its_figures_and_names_the_users_line
             phase(each.tests[f"test_compiled[{how}]"], "steps") for each in (run, plain)
         )
         assert (steps["peak"], steps["residual"]) == (untraced["peak"], untraced["residual"])
+        assert "OptimizedModule" not in steps["modules"]
         assert parts(steps) == {"gradients": {"layers.*.attention": 8, "layers.*.mlp.*": 32}}
         assert {site["file"] for site in steps["trace"]["peak"]} <= {
             "test_it.py",
