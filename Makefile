@@ -3,7 +3,8 @@ BIN := .venv/bin
 DEMO := examples/test_distilgpt2.py
 RECORDING ?= recording.json
 VLLM ?= 0.33 0.36
-VLLM_TESTS ?= examples/vllm tests/servers/test_real_vllm.py
+VLLM_TESTS ?= examples/vllm tests/servers/test_real_vllm.py \
+	tests/test_docs.py::test_the_server_guide_runs_vllm
 GPU ?= --gpumem-simulate=a100-40gb:2 --gpumem-value-limit=0
 
 .PHONY: demo test hardware vllm

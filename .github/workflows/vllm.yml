@@ -6,6 +6,7 @@ on:
     paths:
       - .github/workflows/vllm.yml
       - Makefile
+      - docs/serving.md
       - examples/vllm/**
       - pytest_gpumem/models/**
       - pytest_gpumem/servers/**

@@ -58,5 +58,6 @@ def module_with_most(sizes: Mapping[str, int]) -> str | None:
         path = tuple(module.split("."))
         within.update({path[:depth]: size for depth in range(1, len(path) + 1)})
     enough = [path for path, size in within.items() if size >= _MOST_OF * sum(sizes.values())]
-    module = ".".join(max([(), *enough], key=len))
+    innermost = max(enough, key=len, default=None)
+    module = ".".join(innermost or ())
     return None if module in ("", NO_MODULE) else module

@@ -24,7 +24,12 @@ class Occupancy(NamedTuple):
     def then(self, later: Occupancy) -> Occupancy:
         if self is EMPTY or self == later:
             return later
-        return self._make(map(max, self, later))
+        return Occupancy(
+            max(self.requested, later.requested),
+            max(self.reserved, later.reserved),
+            max(self.used, later.used),
+            self.lacks_context or later.lacks_context,
+        )
 
 
 EMPTY = Occupancy()

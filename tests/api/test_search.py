@@ -56,6 +56,7 @@ def test_a_breach_is_told_once_with_the_simplest_call_the_worst_and_the_line(sui
             r"peak of 72\S* MiB on cuda:0, most of it at test_it.py:\d+.*\n.*n=8", message
         )
         assert "# the fault" in message
+        assert re.search(r"The worst point has .*72\S* MiB on cuda:0", message.splitlines()[0])
 
 
 def test_points_reach_the_reports_and_no_baseline(suite):

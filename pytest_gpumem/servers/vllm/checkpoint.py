@@ -25,7 +25,7 @@ def write_model(
     remote = {"trust_remote_code": True} if hub.get("trust_remote_code") else {}
     config = load_config(model, **hub)
     arguments = {name: value for name, value in arguments.items() if name not in hub} | remote
-    dtype = arguments.get("dtype")
+    dtype: Any = arguments.get("dtype")
     dtype = _SHORT_DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
 
     quantization = None
