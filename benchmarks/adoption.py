@@ -9,7 +9,7 @@ GPU. Each stage keeps its results there, so a trial can be taken up at any stage
     record    those tests, in file order, with --gpumem-update-baselines
     shuffled  the recorded tests with --gpumem-strict, in the seed's order
     subset    a random fifth of them
-    xdist     all of them, on two workers
+    xdist     all that leave half the card free, on two workers
     witness   with no plugin: which regressions exceed the tolerance, by torch's own counters
     planted   which regressions the gate catches
     traced    which of those have their line named by --gpumem-trace

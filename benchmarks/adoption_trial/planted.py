@@ -9,7 +9,7 @@ from typing import Any
 from adoption_trial.planting import edited
 from adoption_trial.regressions import REGRESSIONS, Regression
 from adoption_trial.runs import Runs
-from adoption_trial.unchanged import Fault, recorded
+from adoption_trial.unchanged import Fault, leaving_room
 from adoption_trial.witness import Seen
 
 TESTS_EACH = 4
@@ -91,7 +91,7 @@ def apart(chosen: Batch, seen: Mapping[str, Seen]) -> list[Batch]:
 def _batches(runs: Runs) -> list[Batch]:
     """Each regression gets a few of the tests that reach it, from the largest to the smallest."""
     seen = runs.observed("survey")
-    by_size = sorted(recorded(runs), key=lambda test: (-max(seen[test].peak.values()), test))
+    by_size = sorted(leaving_room(runs), key=lambda test: (-max(seen[test].peak.values()), test))
     chosen: Batch = {}
     for regression in REGRESSIONS[runs.name]:
         tests = [test for test in by_size if regression.name in seen[test].reached]

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from adoption_trial.planting import edited
 from adoption_trial.regressions import REGRESSIONS
-from adoption_trial.runs import Results, Runs
+from adoption_trial.runs import CARD, Results, Runs
+from pytest_gpumem.simulator.catalogue import find_card
 
 
 class Fault(str):
@@ -51,7 +52,10 @@ def subset(runs: Runs, seed: int) -> Iterator[str]:
 
 
 def xdist(runs: Runs, seed: int) -> Iterator[str]:
-    yield from _gate(runs, f"xdist-{seed}", list(recorded(runs)), f"--shuffle={seed}", "-n2")
+    tests = leaving_room(runs)
+    for name in sorted(recorded(runs).keys() - tests):
+        yield f"left out, since it fills the card: {name}"
+    yield from _gate(runs, f"xdist-{seed}", tests, f"--shuffle={seed}", "-n2")
 
 
 def recorded(runs: Runs) -> Results:
@@ -60,6 +64,12 @@ def recorded(runs: Runs) -> Results:
         for name, test in runs.results("record").items()
         if test["kind"] == "test" and test["recordable"] and test["peak"]
     }
+
+
+def leaving_room(runs: Runs) -> list[str]:
+    """A test that takes all free memory starves another worker or a later launch, plugin or no."""
+    half = find_card(CARD).memory // 2
+    return [name for name, test in recorded(runs).items() if test["peak"] < half]
 
 
 def _on_the_gpu(runs: Runs) -> list[str]:

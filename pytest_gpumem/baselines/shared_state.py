@@ -36,9 +36,14 @@ def freed_by(record: Record) -> Iterator[tuple[Key, int, int]]:
             yield (holder, int(size)), freed, among
 
 
+def has_state(entry: Entry) -> bool:
+    return any("state" in record for record in (entry, *entry.get("fixtures", {}).values()))
+
+
 class SharedState:
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.capacity: Counter[Key] = Counter()
+    def __init__(self, entries: Iterable[Entry] = (), unused: Iterable[Entry] = ()) -> None:
+        """The `unused` entries are of tests that are gone, whose state others may now build."""
+        self.capacity: Counter[Key]
         """How many such blocks may be alive at once."""
         self.fewest: dict[Key, int] = {}
         """The fewest that any one record left."""
@@ -48,13 +53,15 @@ class SharedState:
         self._by_alias: defaultdict[str, list[str]] = defaultdict(list)
         most: Counter[Key] = Counter()
         lists: Counter[str] = Counter()
-        for record in _records_with_state(entries):
+        current, gone = list(_records_with_state(entries)), list(_records_with_state(unused))
+        # Summed, a renamed test's old entry would vouch for a second copy of its state.
+        self.capacity = _built_by(current) | _built_by(gone)
+        for record, is_current in (*((r, True) for r in current), *((r, False) for r in gone)):
             left, state = left_by(record), record["state"]
             most |= left
-            self.capacity += left - Counter({key: freed for key, freed, _ in freed_by(record)})
             self.fewest |= {key: min(n, self.fewest.get(key, n)) for key, n in left.items()}
             for holder, found in state.get("left", {}).items():
-                lists[holder] += found.get("kind") == "list"
+                lists[holder] += is_current and found.get("kind") == "list"
                 for alias in found.get("aliases", ()):
                     self._by_alias[alias].append(holder)
                 if found.get("kind") == "tensor":
@@ -76,6 +83,13 @@ class SharedState:
         others = [other for name in names for other in self._by_alias.get(name, ())]
         names += [other for other in others if _root(other) != _root(holder)]
         return next((name for name in names if self.capacity[name, size]), holder)
+
+
+def _built_by(records: Iterable[Record]) -> Counter[Key]:
+    built: Counter[Key] = Counter()
+    for record in records:
+        built.update(left_by(record) - Counter({key: n for key, n, _ in freed_by(record)}))
+    return built
 
 
 def _root(holder: str) -> str:

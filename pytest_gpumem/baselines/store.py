@@ -13,7 +13,6 @@ from pytest_gpumem.baselines.checkout import NOWHERE, Checkout
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import BaselineFile
 from pytest_gpumem.baselines.schema import validated
-from pytest_gpumem.baselines.shared_state import SharedState
 from pytest_gpumem.data import jsonfile
 from pytest_gpumem.data.log import log
 from pytest_gpumem.data.schema import Mismatch
@@ -48,7 +47,6 @@ class Store:
         self.checkout = checkout
         self._copies = copies
         self._documents: dict[BaselineFile, Document | str] = {}
-        self._shared: dict[str, SharedState] = {}
         self._cards: list[str] | None = None
 
     def copies(self) -> dict[str, bytes]:
@@ -62,13 +60,8 @@ class Store:
 
     def nodeids(self, gpus: Iterable[str]) -> set[str]:
         """The tests that have a baseline on one of `gpus`, in a file that can be read."""
-        found = (each for gpu in gpus for each in self._readable_entries(gpu))
-        return {nodeid for nodeid, entry in found if "kind" not in entry}
-
-    def shared_state(self, gpu: str) -> SharedState:
-        if gpu not in self._shared:
-            self._shared[gpu] = SharedState(entry for _, entry in self._readable_entries(gpu))
-        return self._shared[gpu]
+        found = (each for gpu in gpus for each in self.tests_of(gpu))
+        return {nodeid for _, nodeid, by in found for entry in by.values() if "kind" not in entry}
 
     def entries(self, file: BaselineFile, nodeid: str) -> dict[str, Entry]:
         """The test's entries, by how many cards it used."""
@@ -157,10 +150,6 @@ class Store:
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
-
-    def _readable_entries(self, gpu: str) -> Iterator[tuple[str, Entry]]:
-        for _, nodeid, by_count in self.tests_of(gpu):
-            yield from ((nodeid, entry) for entry in by_count.values())
 
     def _load(self, file: BaselineFile) -> Document:
         heading = {key: value for key, value in file._asdict().items() if value is not None}

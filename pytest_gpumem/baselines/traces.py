@@ -6,6 +6,7 @@ import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, Final
 
 from pytest_gpumem.data import kinds
@@ -34,6 +35,51 @@ def record_of_trace(trace: TraceData, also_gated: Sequence[str]) -> dict[str, An
     return {key: value for key, value in record.items() if value}
 
 
+def record_less_residual(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A baseline's trace without what its section left behind."""
+    less = dict(record)
+    if left := record.get("sites", {}).get("residual"):
+        less["sites"] = {f: Counter(sizes) - Counter(left) for f, sizes in record["sites"].items()}
+    if left := record.get("routes", {}).get("residual"):
+        less["routes"] = {f: _less(routes, left) for f, routes in record["routes"].items()}
+    if left := record.get("kinds", {}).get("residual"):
+        less["kinds"] = {
+            figure: list(map(_less, cards, chain(left, repeat({}))))
+            for figure, cards in record["kinds"].items()
+        }
+    return less
+
+
+def trace_less_residual(trace: TraceData) -> TraceData:
+    """The peaks of a trace without what its section left behind."""
+    left = {(site["device"], _site_key(site)): site for site in trace["residual"]}
+
+    def site_less(site: Site) -> Site:
+        if not (kept := left.get((site["device"], _site_key(site)))):
+            return site
+        sizes = {(_route_key(route), route["kind"]): route["size"] for route in kept["routes"]}
+        routes = [
+            route
+            | {"size": max(route["size"] - sizes.get((_route_key(route), route["kind"]), 0), 0)}
+            for route in site["routes"]
+        ]
+        return site | {"size": max(site["size"] - kept["size"], 0), "routes": routes}
+
+    parts_left = trace["parts"].get("residual", {})
+    return trace | {
+        "peak": list(map(site_less, trace["peak"])),
+        "own_peak": list(map(site_less, trace["own_peak"])),
+        "parts": {
+            figure: {card: _less(parts, parts_left.get(card, {})) for card, parts in cards.items()}
+            for figure, cards in trace["parts"].items()
+        },
+    }
+
+
+def _less(sizes: Parts, left: Parts) -> Parts:
+    return {key: dict(Counter(each) - +Counter(left.get(key, {}))) for key, each in sizes.items()}
+
+
 def busiest_first(cards: Mapping[str, Parts]) -> list[Parts]:
     return sorted(cards.values(), key=kinds.total, reverse=True)
 
@@ -56,8 +102,9 @@ def routes_by_site(sites: Iterable[Site]) -> dict[str, dict[str, int]]:
 
 def grown_sites(
     sites: Sequence[Site], before: Mapping[str, int], routes_before: Mapping[str, Mapping[str, int]]
-) -> list[tuple[int, Site]]:
-    """The lines that hold more than `before` has for them, with how much, largest rise first.
+) -> list[tuple[int, Site, int]]:
+    """The lines that hold more than `before` has for them, largest rise first, each with that rise
+    and the number of cards that it is summed over.
 
     Each comes with only its routes that grew, and their rises as their sizes.
     """
@@ -70,10 +117,10 @@ def grown_sites(
             same = [site for site in sites if _site_key(site) == key]
             direct = {_DIRECT: before.get(earlier[key], 0)}
             routes = _grown_routes(same, routes_before.get(earlier[key], direct))
-            site = same[0].copy()
+            site = same[0] | {"count": sum(each["count"] for each in same)}
             if routes:
                 site["routes"], site["library"] = routes, routes[0]["library"]
-            grown.append((rise, site))
+            grown.append((rise, site, len({each["device"] for each in same})))
     return grown
 
 

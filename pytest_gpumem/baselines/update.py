@@ -35,6 +35,10 @@ class Changes:
     changed: int = 0
     unchanged: int = 0
     pruned: int = 0
+    dropped: list[str] = field(default_factory=list)
+    """The ids of the pruned entries."""
+    orphaned: set[str] = field(default_factory=set)
+    """The holders of shared state that only those accounted for."""
     left_out: list[str] = field(default_factory=list)
     """The tests that failed, were skipped or were not measured."""
     files: list[Path] = field(default_factory=list)
@@ -46,10 +50,17 @@ class Changes:
         pruned = f", {self.pruned} pruned" if self.pruned else ""
         left_out = f", {len(self.left_out)} not recorded" if self.left_out else ""
         files = f"{len(self.files)} file{'' if len(self.files) == 1 else 's'} written"
-        summary = f"baselines: {counts}{pruned}{left_out}; {files}"
-        if not self.left_out:
-            return summary
-        return f"{summary}\nfailed, skipped or not measured: {some_of(self.left_out)}"
+        lines = [f"baselines: {counts}{pruned}{left_out}; {files}"]
+        if self.left_out:
+            lines.append(f"failed, skipped or not measured: {some_of(self.left_out)}")
+        if self.dropped:
+            lines.append(f"dropped: {some_of(self.dropped, shown=10)}")
+        if self.orphaned:
+            lines.append(
+                f"no baseline accounts for {some_of(sorted(self.orphaned))} any more, so a test "
+                "that now builds that state will fail; run with --gpumem-update-baselines"
+            )
+        return "\n".join(lines)
 
 
 def some_of(nodeids: list[str], shown: int = 3) -> str:
@@ -117,13 +128,24 @@ def prune(
 ) -> None:
     """Drop the entries that no test reads from the files of these `gpus`."""
     store, census = Store(folder), Census(suite, root, checkout)
-    for path in (path for gpu in gpus for path in store.paths(gpu)):
-        try:
-            with store.locked():
-                _prune_file(store, path, census.is_unused, changes)
-        except BaselineError as error:
-            if str(error) not in changes.errors:
-                changes.errors.append(str(error))
+    was_recorded = changes.added or changes.changed or changes.unchanged
+    for gpu in gpus:
+        before = set() if was_recorded else _state_on_record(store, gpu)
+        for path in store.paths(gpu):
+            try:
+                with store.locked():
+                    _prune_file(store, path, census.is_unused, changes)
+            except BaselineError as error:
+                if str(error) not in changes.errors:
+                    changes.errors.append(str(error))
+        lost = before - _state_on_record(store, gpu) if before and changes.pruned else ()
+        changes.orphaned |= {holder or "a library's cache" for holder, _ in lost}
+
+
+def _state_on_record(store: Store, gpu: str) -> set[tuple[str, int]]:
+    """Fixtures are left out, since each of their users has its own record of them."""
+    entries = (entry for _, _, by_count in store.tests_of(gpu) for entry in by_count.values())
+    return {key for entry in entries for key in left_by(entry)}
 
 
 def _make_portable(
@@ -166,6 +188,7 @@ def _prune_file(
             del document["tests"][nodeid]
         store.write(path, document)
         changes.pruned += len(lost)
+        changes.dropped += lost
         changes.files = sorted({*changes.files, store.folder / path})
 
 

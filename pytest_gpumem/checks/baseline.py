@@ -17,6 +17,8 @@ from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_exact, forma
 _LOOSE_PERCENT = 10
 _FROM_HISTORY = ("own_peak", "pinned", "pinned_residual")
 _IF_INTENDED = "If that is intended, run with --gpumem-update-baselines"
+_WITHOUT_STATE = "corrected for the state that tests share"
+_WITHOUT_CHANCE = "corrected for cuBLAS's workspaces and reference cycles"
 _RESERVED_FOLLOWS_ORDER = (
     "If tests share tensors, the gaps beside those move reserved with the order: set isolate=True."
 )
@@ -124,8 +126,8 @@ def _compare(
             if plain[device] - value == shown - recorded:  # the same was left out of both
                 message = _regression(subject, plain[device], shown, allowed)
             else:
-                aside = ", leaving out what depends on order or timing,"
-                message = _regression(subject + aside, value, recorded, allowed)
+                aside = _WITHOUT_STATE if change.lowers_figures else _WITHOUT_CHANCE
+                message = _regression(f"{subject}, {aside},", value, recorded, allowed)
             if figure == "reserved":
                 message += f"\n{_RESERVED_FOLLOWS_ORDER}"
             if figure.startswith("pinned") and (measurement.pinned_residual or 0) > allowed:

@@ -100,7 +100,7 @@ def state_change(
         unexplained=[block for block in extra if block not in lent],
         built_twice=[block for block in own if 0 < shared.capacity[block.key] <= block.rank],
         inherited=_bytes(inherited),
-        inherited_by_holder=inherited_by_holder,
+        inherited_by_holder=+inherited_by_holder,
         not_left=_bytes(missing) - _bytes(inherited),
         less_to_free=max(min(_bytes(absent), freed_less), 0),
         freed_more=freed_less < 0,
@@ -185,7 +185,7 @@ def check_left(
 def by_holder(blocks: Iterable[Block]) -> str:
     sizes: Counter[str] = Counter()
     for block in blocks:
-        unnamed = "a child process" if block.in_child else "no global or fixture of the project"
+        unnamed = "a child process" if block.in_child else "an unknown holder"
         sizes[block.holder or unnamed] += block.size
     return ", ".join(f"{format_size(size)} held by {name}" for name, size in sizes.most_common(3))
 

@@ -10,9 +10,10 @@ from pytest_gpumem import simulator
 from pytest_gpumem.baselines import BaselineError, Store
 from pytest_gpumem.baselines.entries import GROUPS, Entry
 from pytest_gpumem.baselines.layout import BaselineFile, gpu_name
-from pytest_gpumem.baselines.shared_state import SharedState
+from pytest_gpumem.baselines.shared_state import SharedState, has_state
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy, filing_of
 from pytest_gpumem.measure import environment
 
@@ -21,10 +22,14 @@ _REAL_NON_TORCH_ALLOWANCE = 128 * MiB
 
 
 class Judging:
-    def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, store: Store, survey: Survey
+    ) -> None:
         self._config = config
         self._settings = settings
         self._store = store
+        self._survey = survey
+        self._shared = functools.cache(self._read_shared)
 
     @property
     def non_torch_allowance(self) -> int:
@@ -50,7 +55,7 @@ class Judging:
         if self._settings.update_baselines:
             return SharedState()
         name = cards.visible()[device].name
-        return self._store.shared_state(gpu_name([name], simulator.active() is not None))
+        return self._shared_state(gpu_name([name], simulator.active() is not None))
 
     def baseline_of(self, attempt: Attempt) -> Baseline:
         filing = filing_of(attempt, simulated=simulator.active() is not None)
@@ -68,8 +73,22 @@ class Judging:
         # It takes reading every file of this card, which a test that shares nothing is spared.
         measurements = (section.measurement for section in (attempt.test, *attempt.fixtures))
         if any(each.held_before or each.blocks_left() for each in measurements):
-            return baseline._replace(shared=self._store.shared_state(filing.gpu))
+            return baseline._replace(shared=self._shared_state(filing.gpu))
         return baseline
+
+    def _shared_state(self, gpu: str) -> SharedState:
+        return self._shared(gpu, has_collected=bool(self._survey.selected))
+
+    def _read_shared(self, gpu: str, has_collected: bool) -> SharedState:
+        """Which tests are gone is known only once collection is over."""
+        census = self._survey.census() if has_collected else None
+        current: list[Entry] = []
+        unused: list[Entry] = []
+        for path, nodeid, by_count in self._store.tests_of(gpu):
+            for entry in filter(has_state, by_count.values()):
+                is_unused = census and census.is_unused(path, nodeid, entry)
+                (unused if is_unused else current).append(entry)
+        return SharedState(current, unused)
 
     def _as_here(self, entry: Entry, attempt: Attempt) -> Entry:
         """With the names that this checkout gives its sections, and this run's list of libraries.

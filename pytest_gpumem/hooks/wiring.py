@@ -76,7 +76,7 @@ class Wiring:
         runner: Runner | None = plugins.get_plugin("gpumem-runner")
         if runner is None:
             config, settings = self._config, self._settings
-            judging = Judging(config, settings, self._store)
+            judging = Judging(config, settings, self._store, self._survey)
             tools = Instruments(config, settings, judging.shared_state_on), judging
             plugins.register(runner := Runner(config, settings, *tools), "gpumem-runner")
             plugins.register(LeftBehind(config, settings, *tools), "gpumem-left-behind")

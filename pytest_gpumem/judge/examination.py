@@ -15,6 +15,7 @@ from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Section, Sec
 from pytest_gpumem.checks.shared_state import UNCHANGED, StateChange, by_holder
 from pytest_gpumem.checks.table import check_keywords
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, KNOWN_BEFORE_TEARDOWN
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
 from pytest_gpumem.judge.explain import explained
 
@@ -112,7 +113,7 @@ class Examiner:
             return Examined(by_keywords, record=record)
         compared = self._compare(section, record, circumstances, change)
         return Examined(
-            by_keywords, explained(compared, section.measurement, record), record, change
+            by_keywords, explained(compared, section.measurement, record, change), record, change
         )
 
     def _change(self, section: Section, record: Record) -> StateChange:
@@ -147,6 +148,11 @@ class Examiner:
             hints.append(
                 f"it was the first to need {built}; if building that explains the rise, record "
                 "this test alone too, or build it in a session fixture"
+            )
+        if change.inherited_by_holder:
+            hints.append(
+                f"it found {format_size(change.inherited)} already built that its baseline builds, "
+                "and is held to the rest"
             )
         findings = combined(found)
         failures = [replace(failure, hints=tuple(hints)) for failure in findings.failures]

@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from pytest_gpumem.baselines.entries import Record
+from pytest_gpumem.baselines.traces import record_less_residual, trace_less_residual
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import WHOLE_TEST
+from pytest_gpumem.checks.shared_state import UNCHANGED, StateChange
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.results import OUT_OF_MEMORY
 from pytest_gpumem.data.sizes import MiB, format_size
@@ -26,12 +28,17 @@ _PROCESSES_SHOWN = 8
 
 
 def explained(
-    findings: Findings, measurement: Measurement, record: Record | None = None
+    findings: Findings,
+    measurement: Measurement,
+    record: Record | None = None,
+    change: StateChange = UNCHANGED,
 ) -> Findings:
     """`findings`, with the lines, processes and hints behind each failure."""
     if not findings.failures:
         return findings
-    failures = [_explained(f, measurement, record) if f.figure else f for f in findings.failures]
+    failures = [
+        _explained(f, measurement, record, change) if f.figure else f for f in findings.failures
+    ]
     return dataclasses.replace(findings, failures=failures)
 
 
@@ -69,17 +76,29 @@ def environment_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:
     )
 
 
-def _explained(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
-    failure = _with_processes(_with_trace(failure, measurement, record), measurement)
+def _explained(
+    failure: Failure,
+    measurement: Measurement,
+    record: Record | None,
+    change: StateChange = UNCHANGED,
+) -> Failure:
+    failure = _with_processes(_with_trace(failure, measurement, record, change), measurement)
     return dataclasses.replace(failure, hints=(*failure.hints, *_hints(measurement, failure.check)))
 
 
-def _with_trace(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
+def _with_trace(
+    failure: Failure, measurement: Measurement, record: Record | None, change: StateChange
+) -> Failure:
     if measurement.trace is None or not FIGURES[figure := failure.figure or ""].sites:
         return failure
     figure = "peak" if figure == "total" else figure
-    baseline = record if failure.check == "baseline" else None
-    if not (lines := leads.behind(measurement.trace, figure, failure.device, baseline or {})):
+    trace, baseline = measurement.trace, record if record and failure.check == "baseline" else {}
+    # Shared state that only one of the two built would pass for the growth, or hide it.
+    if (change.borrowed or change.inherited_by_holder) and not change.unexplained:
+        trace, baseline = trace_less_residual(trace), record_less_residual(baseline)
+    elif change.inherited_by_holder:
+        baseline = record_less_residual(baseline)
+    if not (lines := leads.behind(trace, figure, failure.device, baseline)):
         return failure
     summary, _, advice = failure.message.partition("\n")
     return dataclasses.replace(failure, message="\n".join([summary, *lines, advice]))

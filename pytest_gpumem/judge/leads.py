@@ -39,13 +39,14 @@ def behind(trace: TraceData, figure: str, device: int | None, baseline: Record) 
     return [_HEADINGS[figure], *rows] if rows else []
 
 
-def describe_site(site: Site, rise: int | None = None) -> str:
+def describe_site(site: Site, rise: int | None = None, cards: int = 1) -> str:
     sign = "" if rise is None else "+"
     blocks = f", {site['count']:,} blocks" if site["count"] > 1 else ""
     through: Counter[tuple[str, str]] = Counter()
     for route in site["routes"]:
         through[route["library"] or "", route["code"]] += route["size"]
     notable = [each for each in through.most_common(_SHOWN) if each[1] * 10 >= through.total()]
+    blocks += f", on {cards} cards together" if cards > 1 else ""
     details = [site["code"]]
     for (library, code), size in notable or through.most_common(1):
         if library:
@@ -64,15 +65,15 @@ def _growth(trace: TraceData, figure: str, device: int | None, baseline: Record)
     # A baseline's sites are of all devices together. Those of the failing one go first.
     sites = sorted(_sites_of(trace, figure), key=lambda site: site["device"] != device)
     lines = [
-        describe_site(site, rise)
-        for rise, site in grown_sites(sites, sizes, routes)
+        describe_site(site, rise, cards)
+        for rise, site, cards in grown_sites(sites, sizes, routes)
         if device in (None, site["device"])
     ]
-    if (cards := _at(baseline.get("kinds", {}), figure)) is None:
+    if (by_card := _at(baseline.get("kinds", {}), figure)) is None:
         return lines[:_SHOWN]
     now = _parts_of(trace, figure, device)
     ranked = busiest_first(_at(trace["parts"], figure) or {})
-    before: Parts = next((old for new, old in zip(ranked, cards, strict=False) if new is now), {})
+    before: Parts = next((old for new, old in zip(ranked, by_card, strict=False) if new is now), {})
     return _kinds_then_lines(_kind_rows(now, before, sign="+"), lines)
 
 
@@ -96,17 +97,20 @@ def _kind_rows(now: Parts, before: Parts, sign: str) -> list[str]:
     for kind, modules in notable:
         size = modules.total()
         shown = f"{sign if size > 0 else '-'}{format_size(abs(size))}"
-        rows.append(f"{shown:>13}  {KINDS[kind]}{_where(+modules) if size > 0 else ''}")
+        rows.append(f"{shown:>13}  {KINDS[kind]}{_where(+modules, size) if size > 0 else ''}")
     return rows
 
 
-def _where(modules: Counter[str]) -> str:
+def _where(modules: Counter[str], net: int) -> str:
     if module := kinds.module_with_most(modules):
         inside = (each == module or each.startswith(f"{module}.") for each in modules)
         return f"{' in' if all(inside) else ', mostly in'} {module}"
     named = [(module, size) for module, size in modules.most_common() if module != NO_MODULE]
-    shares = [f"{format_size(n)} in {module}" for module, n in named if n * 5 >= modules.total()]
-    return f": {', '.join(shares[:2])}" if shares else ""
+    large = [(module, size) for module, size in named[:2] if size * 5 >= modules.total()]
+    if sum(size for _, size in large) > net:  # other modules fell, and a share would top the whole
+        return f", most in {large[0][0]}"
+    shares = [f"{format_size(size)} in {module}" for module, size in large]
+    return f": {', '.join(shares)}" if shares else ""
 
 
 def _sites_of(trace: TraceData, figure: str) -> list[Site]:

@@ -146,7 +146,7 @@ class Pair:
         name = max(traced, key=lambda name: self.rise(name) or 0)
         before, after = (trace[FIGURES[name].sites or "peak"] for trace in (old, new))
         grown = grown_sites(after, sizes_by_site(before), routes_by_site(before))
-        return [(rise, site) for rise, site in grown if rise > grown[0][0] // 100]
+        return [(rise, site) for rise, site, _ in grown if rise > grown[0][0] // 100]
 
 
 @dataclass(frozen=True)

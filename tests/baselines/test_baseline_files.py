@@ -49,8 +49,6 @@ def test_another_way_of_saving_reads_the_same(suite, file, save):
         "peak": 4 * MiB,
         "own_peak": 4 * MiB,
         "residual": 0,
-        "kinds": None,
-        "modules": None,
         "pinned": 0,
         "pinned_residual": 0,
     }

@@ -323,3 +323,16 @@ def test_inference_mode_is_suggested_only_where_no_backward_pass_was_to_come(sui
     run.assert_outcomes(failed=4)
     advised = {name for name, test in run.tests.items() if "inference_mode" in str(test["hints"])}
     assert advised == {"test_runs_out[False]", "test_phase[False]"}
+
+
+def test_a_line_that_grew_on_two_cards_says_so(suite, two_gpus):
+    source = """
+        def test_it(gpumem):
+            both = [alloc({}, card) for card in ("cuda:0", "cuda:1")]
+    """
+    suite.write(source.format(4))
+    suite.run(TRACE, "--gpumem-update-baselines")
+    suite.write(source.format(8))
+    message = suite.run(TRACE).tests["test_it"]["failures"][0]["message"]
+    assert "rose by 4.00 MiB" in message
+    assert "+8.00 MiB  test_it.py:10 in alloc, 2 blocks, on 2 cards together" in message
