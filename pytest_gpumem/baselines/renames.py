@@ -56,6 +56,8 @@ class Renames:
     pairs: list[Rename] = field(default_factory=list)
     unpaired: list[Unused] = field(default_factory=list)
     """The other unused baselines, if some test that ran has none and is in no pair either."""
+    named: set[str] = field(default_factory=set)
+    """The old tests in either list."""
 
 
 def find_renames(
@@ -132,8 +134,10 @@ def _of_tests(
                 for each in rename.differences
             ]
             found.pairs.append(Rename(*names, likely, changes, old.height, heir.owner))
+            found.named.add(old.nodeid)
     if any(heir.entry for heir in lone_new.values()):
         found.unpaired += lone_old.values()
+        found.named.update(old.nodeid for old in lone_old.values())
 
 
 def _filed(nodeid: str, folder: str) -> str:

@@ -13,6 +13,9 @@ from pytest_gpumem.baselines.layout import BaselineFile, module_of
 
 # With these a module can have tests that its text does not name.
 _MAKES_NAMES = re.compile(rb"import\s+\*|\b(?:globals|locals|vars|setattr|exec|__name__)\s*[(\],]")
+_READS_SETTINGS = re.compile(
+    rb"\b(?:getenv|getoption|environ\.get)\s*\(|\benviron\s*(?:\[[^\]]*\](?!\s*=[^=])|[:)])"
+)
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Suite:
     skipped: set[str] = field(default_factory=set)
     """Those that were skipped, or broke."""
     measured: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
-    """The model and quantization of each measured test."""
+    """The model and quantization of each measured test, in the order of collection."""
 
 
 class Census:
@@ -44,7 +47,7 @@ class Census:
     def is_unused(self, path: str, nodeid: str, entry: Entry) -> bool:
         """Whether the test of this entry, in the file at `path`, is gone or filed elsewhere."""
         if entry.get("kind") == "import":
-            return self._source(subject_of(nodeid)) is None
+            return self.is_gone(nodeid, entry)
         test = self._checkout.portable(subject_of(nodeid) if "kind" in entry else nodeid)
         if test not in self._measured:
             return self._is_gone(test)
@@ -55,6 +58,37 @@ class Census:
         # Some file systems keep a folder's first spelling.
         folders = {Path(file.path.lower()).parent for file in files}
         return Path(path.lower()).parent not in folders
+
+    def is_gone(self, nodeid: str, entry: Entry) -> bool:
+        """Unlike an unused one, not a test that this run only files under another model."""
+        if entry.get("kind") == "import":
+            # The root's row also stands for plugins, and for the conftest.py files that load first.
+            file = subject_of(nodeid)
+            return file != "conftest.py" and self._source(file) is None
+        test = self._checkout.portable(subject_of(nodeid) if "kind" in entry else nodeid)
+        return self._is_gone(test)
+
+    def may_be_another_jobs(self, path: str, nodeid: str) -> bool:
+        """Whether a case that is gone has a model that a variable or an option may have picked."""
+        module = module_of(nodeid)
+        owner = Path(path.lower()).parts[0]
+        owners = self._owners.get(self._checkout.portable(nodeid).partition("[")[0])
+        if not owners or owner in owners or owner == self._owner(nodeid, None):
+            return False
+        files = (module, *(str(folder / "conftest.py") for folder in Path(module).parents))
+        return any(_READS_SETTINGS.search(self._source(file) or b"") for file in files)
+
+    @functools.cached_property
+    def _owners(self) -> dict[str, set[str]]:
+        """For each test function, the top folders under which its cases are filed."""
+        owners: dict[str, set[str]] = {}
+        for test, (_, model, _) in self._measured.items():
+            owners.setdefault(test.partition("[")[0], set()).add(self._owner(test, model))
+        return owners
+
+    def _owner(self, nodeid: str, model: str | None) -> str:
+        file = self._checkout.portable_file(BaselineFile.of(nodeid, model, None, "_"))
+        return file.path.lower().partition("/")[0]
 
     def has_left_its_module(self, nodeid: str) -> bool:
         """For a module that was not collected: whether its text no longer names the test."""

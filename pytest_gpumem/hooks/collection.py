@@ -15,4 +15,9 @@ def note(collector: pytest.Collector, report: pytest.CollectReport) -> None:
     # --lf gives an empty report for a file that it does not look into.
     if members == [] and getattr(collector.config.option, "lf", False):
         members = None
-    collector.config.stash.setdefault(members_key, {})[collector.nodeid] = members
+    # A file has several collectors under --doctest-modules, or with a linter's plugin.
+    by_collector = collector.config.stash.setdefault(members_key, {})
+    earlier = by_collector.get(collector.nodeid, [])
+    by_collector[collector.nodeid] = (
+        None if earlier is None or members is None else earlier + members
+    )

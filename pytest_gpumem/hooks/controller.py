@@ -96,6 +96,9 @@ class Controller:
             if self._settings.strict and not self._settings.report_only:
                 self._require_a_gated_test(tests)
             self._say_what_was_not_gated(tests, store)
+            errors, messages = upkeep.gone(self._options_for_pruning(), is_verbose)
+            self._errors += errors
+            self._messages += [*messages, *upkeep.missing_libraries()]
             self._say_which_own_code_is_missing(tests)
             is_strict = self._settings.strict and not self._settings.report_only
             (self._errors if is_strict else self._messages).extend(upkeep.to_record_again())
@@ -197,6 +200,15 @@ class Controller:
                 self._errors += [f"--gpumem-complete: {line}" for line in lines]
             else:
                 self._messages += lines
+
+    def _options_for_pruning(self) -> list[str]:
+        """Those without which another run would prune another card's or folder's baselines."""
+        simulation = simulator.active()
+        given = {
+            "simulate": simulation and simulation.spec,
+            "baselines": self._config.option.gpumem_baselines,
+        }
+        return [f"--gpumem-{name}={value}" for name, value in given.items() if value]
 
     def _say_which_own_code_is_missing(self, tests: list[Result]) -> None:
         """No error, since a child may run in another environment, which has the package."""

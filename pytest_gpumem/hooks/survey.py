@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -16,6 +15,7 @@ from pytest_gpumem.baselines.suite import Census
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.hooks.collection import members_key
+from pytest_gpumem.hooks.scope import Scope, covers_the_suite
 
 _SELECTING_OPTIONS = ("-k", "-m", "--deselect", "--ignore")
 
@@ -39,7 +39,7 @@ class Survey:
         suite.collected = {nodeid for nodeid, found in by_collector.items() if found is not None}
         suite.skipped = by_collector.keys() - suite.collected
         members = (node for found in by_collector.values() for node in found or ())
-        for node in {*members, *self.selected}:
+        for node in dict.fromkeys([*members, *self.selected]):
             if not isinstance(node, pytest.Item):
                 suite.nodeids.add(node.nodeid)
                 continue
@@ -52,6 +52,9 @@ class Survey:
 
     def census(self) -> Census:
         return Census(self.suite, self._config.rootpath, self.checkout)
+
+    def scope(self) -> Scope:
+        return Scope(self._config, self.suite.collected)
 
     def to_data(self) -> dict[str, Any]:
         # Most runs under xdist measure nothing, and are spared the sending of every node id.
@@ -83,7 +86,7 @@ class Survey:
             return f"{selector} leaves out part of the suite"
         if getattr(config.option, "lf", False):
             return "--last-failed leaves out part of the suite"
-        if not _covers_the_suite(config):
+        if not covers_the_suite(config):
             return (
                 "only part of the suite was collected; run from the root directory, with no paths"
             )
@@ -106,16 +109,3 @@ class Survey:
 
         simulated = simulator.active() is not None
         self.gpus = {gpu_name([card.name], simulated) for card in cards.visible()}
-
-
-def _covers_the_suite(config: pytest.Config) -> bool:
-    if config.args_source == pytest.Config.ArgsSource.TESTPATHS:
-        return True
-    given = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
-    root = config.rootpath.resolve()
-    wanted = [path for pattern in config.getini("testpaths") for path in _expand(root, pattern)]
-    return all(any(path.is_relative_to(arg) for arg in given) for path in wanted or [root])
-
-
-def _expand(root: Path, pattern: str) -> list[Path]:
-    return [(root / pattern).resolve()] if (root / pattern).exists() else list(root.glob(pattern))

@@ -18,7 +18,7 @@ from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.judge.explain import environment_changes
 from pytest_gpumem.measure import environment
-from pytest_gpumem.report import upkeep
+from pytest_gpumem.report import overview, upkeep
 from pytest_gpumem.simulator import catalogue
 
 
@@ -29,7 +29,7 @@ class Upkeep:
         self, tests: list[Result], settings: Settings, survey: Survey, store: Store, pruning: bool
     ) -> None:
         self._tests, self._settings, self._store = tests, settings, store
-        self._pruning = pruning
+        self._survey, self._pruning = survey, pruning
         self._tolerance = cast("Allowance | None", settings.default_keywords.get("tolerance"))
         self._renames = Renames()
         suspects = [test for test in tests if settings.update_baselines or _lacks_a_record(test)]
@@ -47,6 +47,39 @@ class Upkeep:
             *upkeep.rename_lines(self._renames, self._tolerance, everything),
             *upkeep.rename_advice(self._renames, updating, self._pruning),
         ]
+
+    def gone(self, prune_options: list[str], everything: bool) -> tuple[list[str], list[str]]:
+        """The errors and the messages about recorded tests that this run should have collected."""
+        settings = self._settings
+        if self._pruning or not (cards := overview.cards(self._tests)):
+            return [], []
+        census, scope = self._survey.census(), self._survey.scope()
+        ran = {self._store.checkout.portable(test["nodeid"]) for test in self._tests}
+        gone: set[str] = set()
+        unsure: set[str] = set()
+        for path, nodeid, entries in (t for gpu in cards for t in self._store.tests_of(gpu)):
+            entry = next(iter(entries.values()), {})
+            if nodeid not in ran and census.is_gone(nodeid, entry) and scope.has(nodeid):
+                (unsure if census.may_be_another_jobs(path, nodeid) else gone).add(nodeid)
+        if not settings.complete or settings.report_only or settings.update_baselines:
+            untold = sorted(gone - self._renames.named)
+            return [], upkeep.gone_lines(untold, prune_options, everything)
+        lines = upkeep.gone_lines(sorted(gone), prune_options, everything)
+        errors = [f"--gpumem-complete: {line}" for line in lines]
+        return errors, upkeep.other_models_lines(sorted(unsure - gone))
+
+    def missing_libraries(self) -> list[str]:
+        """Going by the results, since a worker may have other packages than this process."""
+        recorded = [test["environment"] for test in self._tests if test["recordable"]]
+        if not (self._settings.update_baselines and recorded):
+            return []
+        absent = environment.NOT_INSTALLED
+        missing = [
+            name
+            for name in dict.fromkeys(self._settings.libraries)
+            if all(facts.get(name, absent) == absent for facts in recorded)
+        ]
+        return [upkeep.missing_libraries(missing)] if missing else []
 
     def to_record_again(self) -> list[str]:
         if self._settings.update_baselines:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final
@@ -14,6 +15,7 @@ from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, format_size
 from pytest_gpumem.report import overview
+from pytest_gpumem.report.markup import one_line
 
 if TYPE_CHECKING:
     from pytest_gpumem.baselines.conflicts import Resolution
@@ -94,6 +96,29 @@ def rename_advice(renames: Renames, updating: bool, pruning: bool) -> list[str]:
         "Nothing is held to the baseline of an old name. If the new figures are right, run with "
         "--gpumem-update-baselines --gpumem-prune-baselines."
     ]
+
+
+def gone_lines(tests: list[str], prune_options: list[str], everything: bool) -> list[str]:
+    if not tests:
+        return []
+    command = shlex.join(["pytest", *prune_options, "--gpumem-prune-baselines", "--collect-only"])
+    shown = one_line(some_of(tests, len(tests) if everything else _PAIRS_SHOWN))
+    return [
+        f"no longer collected, though they have a baseline: {shown}; "
+        f"bring them back, or drop their entries with `{command}`"
+    ]
+
+
+def other_models_lines(tests: list[str]) -> list[str]:
+    why = "not collected, perhaps since a variable or an option picks the model"
+    return [f"{why}: {one_line(some_of(tests))}"] if tests else []
+
+
+def missing_libraries(names: list[str]) -> str:
+    return (
+        f"gpumem_libraries: not installed, so no version was recorded: {', '.join(names)}; "
+        "give the names that pip knows, which may differ from those that are imported"
+    )
 
 
 def other_cards(gpu: str, tests: Sequence[str], cards: Mapping[str, str | None]) -> str:

@@ -83,6 +83,13 @@ class TestLibraries:
         assert "1 changed" in suite.run(UPDATE, *listed).text
         assert suite.run(STRICT).tests["test_it"]["notes"] == []
 
+    def test_one_that_is_not_installed_gets_one_warning_when_recording(self, suite):
+        suite.write("def test_a(gpumem): alloc(4)\ndef test_b(gpumem): alloc(4)")
+        listed = "-o", "gpumem_libraries=flash-atn pytest torch yaml"
+        warning = "not installed, so no version was recorded: flash-atn, yaml; give the names"
+        assert suite.run(UPDATE, *listed).text.count(warning) == 1
+        assert "not installed" not in suite.run(*listed).text
+
     def test_a_requirement_is_refused(self, suite):
         run = suite.run("-o", "gpumem_libraries=peft>=0.9")
         assert run.ret == pytest.ExitCode.USAGE_ERROR
