@@ -300,7 +300,7 @@ def _resolve(options: argparse.Namespace) -> int:
     errors = [resolution.error for resolution in resolutions if resolution.error]
     for error in errors:
         print(f"pytest-gpumem: error: {one_line(error)}", file=sys.stderr)
-    return ERROR if errors else BREACH if any(each.conflicts for each in resolutions) else 0
+    return ERROR if errors else BREACH if any(each.has_marks for each in resolutions) else 0
 
 
 def _project(otherwise: str) -> tuple[Path, Path]:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.git import BASE, OURS, THEIRS, Repository
+from pytest_gpumem.baselines.history import recover
 from pytest_gpumem.baselines.layout import BaselineFile
-from pytest_gpumem.baselines.merge import Conflict, merge
-from pytest_gpumem.baselines.sides import has_two_sides, sides_of
+from pytest_gpumem.baselines.merge import Conflict, Doubt, entries_in, merge
+from pytest_gpumem.baselines.schema import RECORD_AGAIN
+from pytest_gpumem.baselines.sides import has_markers, has_two_sides, readings_of, sides_of
 from pytest_gpumem.baselines.store import BaselineError, Document, Store, checked
 from pytest_gpumem.data import jsonfile
 
@@ -26,7 +28,7 @@ _WITHOUT_RENAMES = (
 class Conflicted(NamedTuple):
     file: Path
     repository: Repository | None
-    """None if git does not have the versions, and only the file itself does."""
+    """None if git's index does not have the versions."""
 
 
 class Resolution(NamedTuple):
@@ -36,6 +38,11 @@ class Resolution(NamedTuple):
     staged: bool = False
     error: str | None = None
     """Why the file was left as it was, if so."""
+    doubts: Sequence[Doubt] = ()
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.conflicts or self.doubts)
 
 
 def anywhere(baselines_folder: Callable[[], Path]) -> list[Conflicted]:
@@ -101,8 +108,17 @@ def _outside_the_index(folder: Path) -> list[Conflicted]:
 
 def _resolve(file: Path, repository: Repository | None) -> Iterator[Resolution]:
     name = os.path.relpath(file)
-    texts = repository.versions(file) if repository else sides_of(file.read_bytes())
-    versions = {n: _document(text, f"{name} ({_NAMES[n]})") for n, text in texts.items()}
+    doubts: list[Doubt] = []
+    if repository:
+        texts = repository.versions(file).items()
+        versions = {n: _document(text, f"{name} ({_NAMES[n]})") for n, text in texts}
+    elif recovered := recover(file, name):
+        document, conflicts, doubts = recovered
+        Store(file.parent).write(file.name, document)
+        yield Resolution(file, len(entries_in(document)), conflicts, doubts=doubts)
+        return
+    else:
+        versions, doubts = _without_history(file.read_bytes(), name)
     merges = {
         home: merge(found.get(BASE), found.get(OURS), found.get(THEIRS))
         for home, found in _by_home(versions, file).items()
@@ -124,7 +140,30 @@ def _resolve(file: Path, repository: Repository | None) -> Iterator[Resolution]:
         if repository:
             repository.stage(home)
         entries = sum(map(len, document["tests"].values()))
-        yield Resolution(home, entries, conflicts, staged=repository is not None)
+        own = [doubt for doubt in doubts if doubt.key.nodeid in document["tests"]]
+        yield Resolution(home, entries, conflicts, staged=repository is not None, doubts=own)
+
+
+def _without_history(data: bytes, name: str) -> tuple[dict[int, Document], list[Doubt]]:
+    """The two sides. Their ancestor is not known, so nothing counts as deleted."""
+    readings = {
+        side: [_document(each, f"{name} ({_NAMES[side]})") for each in readings_of(text)]
+        for side, text in sides_of(data).items()
+    }
+    if not has_markers(data):
+        return {OURS: readings[OURS][0], THEIRS: readings[THEIRS][-1]}, []
+    merges = {side: merge(None, found[0], found[-1]) for side, found in readings.items()}
+    ours, theirs = (entries_in(merges[side].document).keys() for side in (OURS, THEIRS))
+    twice = {conflict.key for merged in merges.values() for conflict in merged.conflicts}
+    # Such an entry may have been deleted, or git may have given it its neighbour's figures.
+    whys = dict.fromkeys(ours ^ theirs, "only one side has it, and git's history cannot tell why")
+    whys |= dict.fromkeys(twice, "it is there twice")
+    for merged in merges.values():
+        for key, entry in entries_in(merged.document).items():
+            if key in whys:
+                entry[RECORD_AGAIN] = True
+    doubts = [Doubt(*each) for each in sorted(whys.items())]
+    return {side: merged.document for side, merged in merges.items()}, doubts
 
 
 def _by_home(versions: dict[int, Document], file: Path) -> dict[Path, dict[int, Document]]:

@@ -14,6 +14,15 @@ class Difference(NamedTuple):
     figure: str
     old: int
     new: int
+    corrections: tuple[int, int] = (0, 0)
+    """What was added to the two measured figures to give `old` and `new`."""
+
+
+class Figure(NamedTuple):
+    kind: str
+    name: str
+    figure: str
+    size: int
 
 
 def is_format_1(entry: Entry) -> bool:
@@ -31,17 +40,20 @@ def plain_figures_of(entry: Entry) -> dict[tuple[str, str, str], list[int]]:
     }
 
 
-def height(entry: Entry) -> int:
-    """Its highest figure, which is as a rule the test's peak."""
-    return max((sizes[0] for sizes in plain_figures_of(entry).values()), default=0)
+def headline(entry: Entry) -> Figure:
+    """The test's own peak, or failing that the first figure that it has."""
+    figures = [Figure(*key, sizes[0]) for key, sizes in plain_figures_of(entry).items()]
+    return min(figures, key=lambda f: f.figure != "peak", default=Figure("test", "", "peak", 0))
 
 
 def differences(old: Entry, new: Entry) -> list[Difference]:
     """Every figure that both have, as the gate compares it, on the card where it rose most."""
-    read = plain_figures_of if is_format_1(old) or is_format_1(new) else figures_of
-    before, after = read(old), read(new)
-    return [
-        Difference(*key, *max(zip(sizes, after[key], strict=False), key=lambda p: p[1] - p[0]))
-        for key, sizes in before.items()
-        if key in after
-    ]
+    plain = plain_figures_of(old), plain_figures_of(new)
+    is_plain = is_format_1(old) or is_format_1(new)
+    before, after = plain if is_plain else (figures_of(old), figures_of(new))
+    found = []
+    for key in (key for key in before if key in after):
+        cards = zip(before[key], after[key], plain[0][key], plain[1][key], strict=False)
+        was, now, plain_was, plain_now = max(cards, key=lambda card: card[1] - card[0])
+        found.append(Difference(*key, was, now, (was - plain_was, now - plain_now)))
+    return found

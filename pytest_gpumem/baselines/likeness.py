@@ -1,10 +1,14 @@
-"""Pairs the names that have gone with the names that have come, the most alike first."""
+"""Pairs the names that have gone with the names that have come, the most alike first.
+
+Figures play no part: a pair that was chosen for its figures would always seem not to have grown.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -12,6 +16,7 @@ from typing import NamedTuple
 _ALIKE = 0.6  # difflib's own threshold for a close match
 _MOST_COMPARISONS = 40_000
 _WORD = re.compile(r"[^\W\d_]+|\d+")
+_NO_LETTER = re.compile(r"[\W\d_]")
 
 
 class Name(NamedTuple):
@@ -23,22 +28,22 @@ class Name(NamedTuple):
     parameters: str
     filed: str
     """Its model and quantization."""
-    size: int | None
-    """Its highest figure, if it was measured."""
+    place: int = 0
+    """In the order of collection, which baselines do not keep."""
 
     @classmethod
-    def of(cls, nodeid: str, filed: str, size: int | None) -> Name:
+    def of(cls, nodeid: str, filed: str, place: int = 0) -> Name:
         module, _, name = nodeid.partition("::")
         qualified, _, parameters = name.partition("[")
         classes, _, function = qualified.rpartition("::")
-        return cls(module, classes, function, parameters, filed, size)
+        return cls(module, classes, function, parameters, filed, place)
 
 
 class Pair(NamedTuple):
     old: int
     new: int
     likely: bool
-    """False if more than their names had to choose them."""
+    """False for a guess: their names leave a choice, or have little in common."""
 
 
 class _Round(NamedTuple):
@@ -46,16 +51,18 @@ class _Round(NamedTuple):
     """What the two must have in common."""
     least_likeness: float = 0
     likely: bool = True
+    splits: bool = False
+    """Whether an old name may have several heirs at once."""
 
 
 _ROUNDS = (
     _Round(lambda n: n[:4]),  # another model or quantization
     _Round(lambda n: (n.module.rpartition("/")[2], *n[1:4])),  # a moved file
-    _Round(lambda n: n[:3]),  # other parameter ids
+    _Round(lambda n: n[:3], splits=True),  # other parameter ids
     _Round(lambda n: n[1:4]),  # another file
     _Round(lambda n: (n.function, n.parameters)),  # another class
     _Round(lambda n: (n.module, n.parameters), _ALIKE),  # another name
-    _Round(lambda n: (n.classes, n.function), likely=False),
+    _Round(lambda n: (n.classes, n.function), likely=False, splits=True),
     _Round(lambda n: n.module, _ALIKE, likely=False),
     _Round(lambda n: (n.parameters, n.filed), _ALIKE, likely=False),
     _Round(lambda n: n.module, likely=False),
@@ -63,7 +70,7 @@ _ROUNDS = (
 
 
 def pair_up(old: Sequence[Name], new: Sequence[Name]) -> list[Pair]:
-    """Indices into `old` and `new`. No name is in two pairs."""
+    """Indices into `old` and `new`. Only an old name can be in several pairs."""
     pairs: list[Pair] = []
     for round_ in _ROUNDS:
         groups: defaultdict[Hashable, tuple[dict[int, Name], ...]] = defaultdict(lambda: ({}, {}))
@@ -74,56 +81,95 @@ def pair_up(old: Sequence[Name], new: Sequence[Name]) -> list[Pair]:
                     groups[round_.shared(name)][side][index] = name
         for gone, come in groups.values():
             pairs += _pair_group(gone, come, round_) if gone and come else ()
-    return pairs
+    return [*pairs, *_further_heirs(old, new, pairs)]
 
 
 def _pair_group(old: dict[int, Name], new: dict[int, Name], round_: _Round) -> Iterator[Pair]:
-    ranks = [sorted(side, key=lambda index: side[index].size or 0) for side in (old, new)]
+    olds, news = (sorted(side, key=lambda index: _order(side[index])) for side in (old, new))
     if len(old) * len(new) > _MOST_COMPARISONS:
-        if not round_.least_likeness and all(name.size is not None for name in new.values()):
-            yield from (Pair(i, j, likely=False) for i, j in zip(*ranks, strict=False))
+        if not round_.least_likeness:
+            yield from (Pair(i, j, likely=False) for i, j in zip(olds, news, strict=False))
         return
-    old_rank, new_rank = ({index: rank for rank, index in enumerate(each)} for each in ranks)
     likeness = {
         (i, j): found
-        for i in old
-        for j in new
+        for i in olds
+        for j in news
         if (found := _likeness(old[i], new[j]))[0] >= round_.least_likeness
     }
 
-    def preference(indices: tuple[int, int]) -> tuple[object, ...]:
-        """Of equals, one that did not run goes first: nothing shows that it is not the heir."""
-        i, j = indices
-        # By rank where they are as many, since a rise in all of them keeps their order.
-        apart = (
-            old_rank[i] - new_rank[j]
-            if len(old) == len(new)
-            else (old[i].size or 0) - (new[j].size or 0)
+    def is_clear(i: int, j: int) -> bool:
+        rivals = [*((i, k) for k in news if k != j), *((k, j) for k in olds if k != i)]
+        return all(
+            likeness[rival][:2] < likeness[i, j][:2] for rival in rivals if rival in likeness
         )
-        return likeness[i, j], new[j].size is None, -abs(apart)
 
-    old_ties = Counter((i, found) for (i, _), found in likeness.items())
-    new_ties = Counter((j, found) for (_, j), found in likeness.items())
     free_old, free_new = set(old), set(new)
-    for i, j in sorted(likeness, key=preference, reverse=True):
-        if i in free_old and j in free_new:
-            free_old.remove(i)
-            free_new.remove(j)
-            alone = old_ties[i, likeness[i, j]] == new_ties[j, likeness[i, j]] == 1
-            yield Pair(i, j, round_.likely and alone)
+    best_first = sorted(likeness, key=likeness.__getitem__, reverse=True)  # equals stay in order
+    for _, group in itertools.groupby(best_first, key=likeness.__getitem__):
+        equals = list(group)
+        for i, j in equals:
+            if i in free_old and j in free_new:
+                free_old.remove(i)
+                free_new.remove(j)
+                yield Pair(i, j, round_.likely and is_clear(i, j))
+        for i, j in equals if round_.splits else ():
+            if j in free_new and _extends(new[j], old[i]):
+                free_new.remove(j)
+                yield Pair(i, j, likely=False)
 
 
-def _likeness(one: Name, other: Name) -> tuple[float, float]:
-    """That of their functions' names, and then the share of their other words that both have."""
+def _further_heirs(old: Sequence[Name], new: Sequence[Name], pairs: list[Pair]) -> Iterator[Pair]:
+    """Of a test that became several functions, as `test_load_cold` and `test_load_warm`."""
+    lone = sorted(set(range(len(new))) - {pair.new for pair in pairs})
+    paired = {(pair.old, new[pair.new].module) for pair in pairs}
+    if len(lone) * len(paired) > _MOST_COMPARISONS:
+        return
+    for j in lone:
+        sources = [
+            i for i, module in paired if module == new[j].module and _extends(new[j], old[i])
+        ]
+        if sources:
+            yield Pair(max(sorted(sources), key=lambda i: _likeness(old[i], new[j])), j, False)
+
+
+def _order(name: Name) -> tuple[object, ...]:
+    """Where the order of collection is not known, ids that count upwards are its best sign."""
+
+    def natural(text: str) -> list[str | int]:
+        parts = re.split(r"([0-9]{1,18})", text)
+        return [int(part) if n % 2 else part for n, part in enumerate(parts)]
+
+    return *map(natural, name[:3]), name.place, natural(name.parameters)
+
+
+def _extends(new: Name, old: Name) -> bool:
+    return all(
+        set(_WORD.findall(before)) <= set(_WORD.findall(after))
+        for before, after in ((old.function, new.function), (old.parameters, new.parameters))
+    )
+
+
+def _likeness(one: Name, other: Name) -> tuple[float, float, bool]:
+    """That of their functions' names, the share of their other words that both have, and whether
+    one's id abbreviates the other's."""
     words = _words(one), _words(other)
     shared = len(words[0] & words[1]) / max(len(words[0] | words[1]), 1)
-    return _spelling(one.function, other.function), shared
+    letters = (_NO_LETTER.sub("", name.parameters.lower()) for name in (one, other))
+    return _spelling(one.function, other.function), shared, _abbreviates(*letters)
 
 
 @functools.lru_cache(maxsize=1024)
 def _words(name: Name) -> frozenset[str]:
     text = " ".join((name.module, name.classes, name.parameters, name.filed))
     return frozenset(_WORD.findall(text.lower()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _abbreviates(one: str, other: str) -> bool:
+    """Either the other, as "sm" does "small"."""
+    short, long = sorted((one, other), key=len)
+    rest = iter(long)
+    return bool(short) and short[0] == long[0] and all(letter in rest for letter in short)
 
 
 @functools.lru_cache(maxsize=1024)

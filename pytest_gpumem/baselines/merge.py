@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.differences import is_format_1, plain_figures_of
@@ -19,6 +20,13 @@ class Conflict(NamedTuple):
     theirs: Entry | None
 
 
+class Doubt(NamedTuple):
+    """An entry that was kept and marked, since it may be wrong."""
+
+    key: Key
+    why: str
+
+
 class Merged(NamedTuple):
     document: Document
     conflicts: list[Conflict]
@@ -30,7 +38,7 @@ def merge(base: Document | None, ours: Document | None, theirs: Document | None)
     An entry goes only if one side deleted it and the other left it alone. One that the sides
     disagree on keeps gating, by the lower of its two versions, and is marked.
     """
-    before, left, right = map(_entries, (base, ours, theirs))
+    before, left, right = map(entries_in, (base, ours, theirs))
     tests: dict[str, dict[str, Entry]] = {}
     conflicts = []
     for key in sorted(left.keys() | right.keys()):
@@ -44,13 +52,18 @@ def merge(base: Document | None, ours: Document | None, theirs: Document | None)
             entry = one
         else:
             conflicts.append(Conflict(key, one, other))
-            entry = min(filter(None, (one, other)), key=_height) | {RECORD_AGAIN: True}
+            entry = guess(filter(None, (one, other)))
         if entry:
             tests.setdefault(key.nodeid, {})[key.cards] = entry
     return Merged((theirs or {}) | (ours or {}) | {"tests": tests}, conflicts)
 
 
-def _entries(document: Document | None) -> dict[Key, Entry]:
+def guess(versions: Iterable[Entry]) -> Entry:
+    """The lowest, marked."""
+    return min(versions, key=_height) | {RECORD_AGAIN: True}
+
+
+def entries_in(document: Document | None) -> dict[Key, Entry]:
     tests = document["tests"] if document else {}
     return {Key(nodeid, cards): e for nodeid in tests for cards, e in tests[nodeid].items()}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from pytest_gpumem.baselines.differences import Difference, differences, height
+from pytest_gpumem.baselines.differences import Difference, Figure, differences, headline
 from pytest_gpumem.baselines.entries import GROUPS, Entry, count_key
 from pytest_gpumem.baselines.layout import BaselineFile, Key
 from pytest_gpumem.baselines.likeness import Name, pair_up
@@ -24,8 +24,7 @@ class Rename(NamedTuple):
     likely: bool
     differences: Sequence[Difference]
     """Empty if the new one was not measured."""
-    height: int
-    """The old one's highest figure."""
+    was: Figure
     owner: tuple[str, str] | None
     """The node id and card of the result that it is about."""
 
@@ -38,8 +37,8 @@ class Unused(NamedTuple):
     entries: dict[str, Entry]
 
     @property
-    def height(self) -> int:
-        return max(map(height, self.entries.values()), default=0)
+    def was(self) -> Figure:
+        return headline(next(iter(self.entries.values()), {}))
 
 
 class _Heir(NamedTuple):
@@ -80,7 +79,7 @@ def find_renames(
     for gpu, ran in heirs.items():
         if unused := list(_unused(store, gpu, census, ran)):
             waiting = _not_run(store, gpu, suite, {heir.key.nodeid for heir in ran})
-            _of_tests(unused, [*ran, *waiting], gpu in pruned, store, found)
+            _of_tests(unused, [*ran, *waiting], gpu in pruned, store, suite, found)
     return found
 
 
@@ -105,15 +104,21 @@ def _not_run(store: Store, gpu: str, suite: Suite, ran: set[str]) -> Iterator[_H
 
 
 def _of_tests(
-    unused: list[Unused], heirs: list[_Heir], pruning: bool, store: Store, found: Renames
+    unused: list[Unused],
+    heirs: list[_Heir],
+    pruning: bool,
+    store: Store,
+    suite: Suite,
+    found: Renames,
 ) -> None:
-    old_names = [Name.of(old.nodeid, _filed(old.nodeid, old.folder), old.height) for old in unused]
+    old_names = [Name.of(old.nodeid, _filed(old.nodeid, old.folder)) for old in unused]
+    places = {nodeid: place for place, nodeid in enumerate(suite.measured)}
     folders = [str(PurePosixPath(store.checkout.portable_file(h.file).path).parent) for h in heirs]
     new_names = [
         Name.of(
             store.checkout.portable(heir.key.nodeid),
             _filed(heir.key.nodeid, folder),
-            heir.entry and height(heir.entry),  # type: ignore[arg-type]
+            places.get(heir.key.nodeid, 0),
         )
         for heir, folder in zip(heirs, folders, strict=True)
     ]
@@ -121,19 +126,18 @@ def _of_tests(
     for i, j, likely in sorted(pair_up(old_names, new_names), key=lambda pair: pair.new):
         old, heir = unused[i], heirs[j]
         if heir.entry or likely or pruning:
-            del lone_old[i], lone_new[j]
+            lone_old.pop(i, None)
+            del lone_new[j]
         if heir.entry or pruning:
             names = old.nodeid, heir.key.nodeid
             if old_names[i][:4] == new_names[j][:4]:
                 names = f"{names[0]} under {old.folder}", f"under {folders[j]}"
             before = old.entries.get(heir.key.cards) or next(iter(old.entries.values()), {})
             changes = differences(before, heir.entry or {})
-            changes += [
-                each
-                for rename in _of_sections(before, heir.entry or {}, store, ("", ""))
-                for each in rename.differences
-            ]
-            found.pairs.append(Rename(*names, likely, changes, old.height, heir.owner))
+            sections = list(_of_sections(before, heir.entry or {}, store, ("", "")))
+            changes += [each for section in sections for each in section.differences]
+            is_likely = likely and all(section.likely for section in sections)
+            found.pairs.append(Rename(*names, is_likely, changes, headline(before), heir.owner))
             found.named.add(old.nodeid)
     if any(heir.entry for heir in lone_new.values()):
         found.unpaired += lone_old.values()
@@ -155,10 +159,10 @@ def _of_sections(old: Entry, new: Entry, store: Store, owner: tuple[str, str]) -
         gone, come = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())
         if not (gone and come):
             continue
-        old_names = [Name("", "", name, "", "", height(before[name])) for name in gone]
-        new_names = [Name("", "", name, "", "", height(after[name])) for name in come]
+        old_names = [Name("", "", name, "", "") for name in gone]
+        new_names = [Name("", "", name, "", "") for name in come]
         for i, j, likely in pair_up(old_names, new_names):
             changes = differences(before[gone[i]], after[come[j]])
             changes = [change._replace(kind=kind, name=come[j]) for change in changes]
             names = f"{kind} {gone[i]!r}", f"{kind} {come[j]!r}"
-            yield Rename(*names, likely, changes, old_names[i].size or 0, owner)
+            yield Rename(*names, likely, changes, headline(before[gone[i]]), owner)

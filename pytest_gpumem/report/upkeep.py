@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final
 
-from pytest_gpumem.baselines.differences import Difference, height
+from pytest_gpumem.baselines.differences import Difference, Figure, differences, headline
+from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.renames import Rename, Renames
 from pytest_gpumem.baselines.update import some_of
 from pytest_gpumem.data.figures import FIGURES
@@ -36,9 +37,14 @@ def describe(rename: Rename, tolerance: Allowance | None) -> str:
     for each in moved:
         told.setdefault(each.new - each.old, each)
     largest = [_change(told[by]) for by in sorted(told, reverse=True)[:_FIGURES_SHOWN]]
-    figures = "; ".join(largest) or "the same figures"
     if not rename.differences:
-        figures = f"not measured in this run, and was {format_size(rename.height)}"
+        figures = f"not measured in this run, and was {_size(rename.was)}"
+    elif largest:
+        figures = "; ".join(largest)
+    else:
+        figures = "the same figures" if rename.likely else f"was {_size(rename.was)}"
+    if not rename.likely:
+        figures += "; the pairing is a guess" + ("" if rises else ", so it may have grown")
     lead = GREW * bool(rises) + (_LIKELY if rename.likely else _PERHAPS)
     return f"{lead}{rename.old} -> {rename.new}: {figures}"
 
@@ -61,7 +67,7 @@ def noted_renames(tests: list[Result]) -> list[str]:
 
 
 def rename_lines(renames: Renames, tolerance: Allowance | None, everything: bool) -> list[str]:
-    """Every pair that grew, and the first few of the others."""
+    """Every pair that grew, and the first few of the others, guesses first."""
     owners: defaultdict[str, list[str]] = defaultdict(list)
     for rename in renames.pairs:
         # A fixture is renamed for all its tests at once.
@@ -72,12 +78,16 @@ def rename_lines(renames: Renames, tolerance: Allowance | None, everything: bool
     lines = [f"{line} [{some_of(tests)}]" if tests else line for line, tests in owners.items()]
     grown = [line for line in lines if line.startswith(GREW)]
     others = [line for line in lines if not line.startswith(GREW)]
-    if not everything and len(others) > _PAIRS_SHOWN:
-        hidden = len(others) - _PAIRS_SHOWN
-        others[_PAIRS_SHOWN:] = [
-            f"... and {hidden} more renames within the tolerance; -v lists them"
-        ]
-    unpaired = [f"{old.nodeid} ({format_size(old.height)})" for old in renames.unpaired]
+    others.sort(key=lambda line: not line.startswith(_PERHAPS))
+    if not everything and (hidden := others[_PAIRS_SHOWN:]):
+        are_known = all(rename.differences for rename in renames.pairs) and all(
+            line.startswith(_LIKELY) for line in hidden
+        )
+        which = "within the tolerance" if are_known else "not all of them sure or measured"
+        if not any(rename.differences for rename in renames.pairs):
+            which = "not measured in this run"
+        others[_PAIRS_SHOWN:] = [f"... and {len(hidden)} more renames, {which}; -v lists them"]
+    unpaired = [f"{old.nodeid} ({_size(old.was)})" for old in renames.unpaired]
     if unpaired:
         shown = some_of(unpaired, len(unpaired) if everything else _PAIRS_SHOWN)
         others.append(f"unused baselines, in case a new test has taken the place of one: {shown}")
@@ -144,15 +154,16 @@ def resolution_lines(resolutions: Iterable[Resolution]) -> Iterator[str]:
     resolutions = list(resolutions)
     if not resolutions:
         yield "no baseline file is in conflict"
-    for file, entries, conflicts, staged, error in resolutions:
+    for file, entries, conflicts, staged, error, doubts in resolutions:
         if error:
             continue
         outcome = f"{entries} {'entry' if entries == 1 else 'entries'}" if entries else "deleted"
         yield f"resolved {os.path.relpath(file)}: {outcome}{', staged' * staged}"
         for (nodeid, cards), *sides in conflicts:
-            ours, theirs = (format_size(height(side)) if side else "deleted" for side in sides)
-            yield f"  changed on both sides: {nodeid} ({cards}): ours {ours}, theirs {theirs}"
-    if any(resolution.conflicts for resolution in resolutions):
+            yield f"  changed on both sides: {nodeid} ({cards}): {_disagreement(*sides)}"
+        for (nodeid, cards), why in doubts:
+            yield f"  kept in doubt: {nodeid} ({cards}): {why}"
+    if any(resolution.has_marks for resolution in resolutions):
         yield (
             "Each of those keeps its lower version, and fails a strict run until it is recorded "
             "again with --gpumem-update-baselines. If its test is gone, prune it."
@@ -164,10 +175,37 @@ def _exceeds(difference: Difference, tolerance: Allowance | None) -> bool:
     return difference.new - difference.old > allowance.of(difference.old)
 
 
+def _disagreement(ours: Entry | None, theirs: Entry | None) -> str:
+    for each in differences(ours or {}, theirs or {}):
+        if each.old != each.new:
+            subject, *sizes = _as_shown(each)
+            return "ours {}, theirs {} ({})".format(*map(format_size, sizes), subject.rstrip(","))
+    sides = (_size(headline(side)) if side else "deleted" for side in (ours, theirs))
+    return "ours {}, theirs {}".format(*sides)
+
+
+def _size(figure: Figure) -> str:
+    """Named, unless it is the test's own peak."""
+    subject = _subject(figure)
+    return format_size(figure.size) + ("" if subject == "peak" else f" as {subject}")
+
+
+def _subject(each: Figure | Difference) -> str:
+    return each.figure + (f" of {each.kind} {each.name!r}" if each.name else "")
+
+
+def _as_shown(difference: Difference) -> tuple[str, int, int]:
+    """The table's figures, unless they would give another change than the one that is gated."""
+    subject, (then, now) = _subject(difference), difference.corrections
+    if then == now:
+        return subject, difference.old - then, difference.new - now
+    aside = "leaving out cuBLAS's workspaces and what depends on timing"
+    return f"{subject}, {aside},", difference.old, difference.new
+
+
 def _change(difference: Difference) -> str:
-    kind, name, figure, old, new = difference
-    where = f" of {kind} {name!r}" if name else ""
+    subject, old, new = _as_shown(difference)
     return (
-        f"{figure}{where} {'rose' if new > old else 'fell'} from {format_size(old)} "
+        f"{subject} {'rose' if new > old else 'fell'} from {format_size(old)} "
         f"to {format_size(new)}, {overview.change(new, old)}"
     )

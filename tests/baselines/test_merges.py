@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -55,6 +56,10 @@ def saved(root, model="m"):
         name: f"{e['peak'] // MiB}?" if e.get("record_again") else e["peak"] // MiB
         for name, e in entries.items()
     }
+
+
+def doubted(done):
+    return re.findall(r"kept in doubt: t.py::(\w+)", done.out)
 
 
 def stop_in_conflict(git, base, ours, theirs, command=("merge", "other")):
@@ -241,6 +246,85 @@ def test_markers_that_were_committed_are_enough(git, resolve, conflicted, style,
     assert saved(git.path) == {"a": 1, "b": 2, "c": 3}
 
 
+class TestCommittedMarkers:
+    """We put d in the place of b, and they put e in that of c."""
+
+    VERSIONS = (
+        {"a": 1, "b": 2, "c": 3, "x": 7, "y": 8, "z": 9},
+        {"a": 1, "c": 3, "d": 4, "x": 7, "y": 8, "z": 9},
+        {"a": 1, "b": 2, "e": 6, "x": 7, "y": 8, "z": 9},
+    )
+    MERGED = VERSIONS[2] | {"d": 4}
+    del MERGED["b"]
+
+    @staticmethod
+    def edit(file, old, new):
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
+
+    @pytest.mark.parametrize(
+        "command", ["merge other", "cherry-pick other", "rebase other", "merge --squash other"]
+    )
+    def test_history_tells_what_was_deleted_and_edits_are_kept(self, git, resolve, command):
+        file = stop_in_conflict(git, *self.VERSIONS, command.split())
+        git.commit()
+        if "rebase" in command:
+            git("rebase", "--continue")
+        self.edit(file, str(8 * MiB), str(80 * MiB))
+        git.commit()
+        self.edit(file, "t.py::z", "t.py::zz")
+        done = resolve()
+        assert (done.status, done.out) == (0, f"resolved {FILE}: 6 entries\n")
+        expected = self.MERGED | {"y": 80, "zz": 9}
+        assert saved(git.path) == {name: mib for name, mib in expected.items() if name != "z"}
+
+    def test_an_edit_within_the_merge_is_in_doubt(self, git, resolve):
+        self.edit(stop_in_conflict(git, *self.VERSIONS), str(8 * MiB), str(2 * MiB))
+        git.commit()
+        done = resolve()
+        assert (done.status, doubted(done)) == (1, ["y"])
+        assert saved(git.path) == self.MERGED | {"y": "2?"}
+
+    def test_a_shallow_clone_names_what_it_cannot_know(self, git, resolve, monkeypatch):
+        stop_in_conflict(git, *self.VERSIONS)
+        git.commit()
+        git("clone", "--depth=1", git.path.as_uri(), "clone")
+        monkeypatch.chdir("clone")
+        done = resolve()
+        kept = saved(git.path / "clone")
+        assert (done.status, doubted(done)) == (1, ["b", "c", "e"])
+        # git has put e's figures under c.
+        assert kept == self.MERGED | {"b": "2?", "c": "6?", "e": "6?"}
+
+    def test_a_key_twice_on_one_side_is_no_obstacle_without_history(self, git, resolve, conflicted):
+        self.edit(conflicted, "t.py::b", "t.py::a")
+        shutil.rmtree(git.path / ".git")
+        git("init")
+        done = resolve()
+        assert (done.status, doubted(done)) == (1, ["a", "c"])
+        assert saved(git.path) == {"a": "1?", "c": "3?"}
+
+
+def test_a_conflict_names_the_figure_that_differs(git, resolve):
+    def write(**tests):
+        entries = {
+            f"t.py::{name}": {"1 gpu": entry(own) | {"fixtures": {"weights": entry(weights)}}}
+            for name, (own, weights) in tests.items()
+        }
+        Store(git.path).write(FILE, {"tests": entries})
+
+    write(a=(1, 16), b=(1, 16), c=(1, 16))
+    git.diverge(
+        lambda: write(a=(20, 16), b=(1, 17)), lambda: write(a=(10, 16), b=(1, 18), c=(2, 16))
+    )
+    git("merge", "other", check=False)
+    assert re.findall(r"gpu\): (.*)", resolve().out) == [
+        "ours 20.00 MiB, theirs 10.00 MiB (peak)",
+        "ours 17.00 MiB, theirs 18.00 MiB (peak of fixture 'weights')",
+        "ours deleted, theirs 2.00 MiB",
+    ]
+
+
 def test_a_test_that_is_there_twice_is_merged_with_itself(git, resolve):
     base = {"b": 4, "d": 5}
     save(git.path, **base, ca=2, cb=1)
@@ -260,7 +344,9 @@ def test_with_no_repository_and_with_wrong_names(git, resolve, conflicted, monke
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(git.path.parent))
     shutil.rmtree(git.path / ".git")
     assert "absent.json: no such file" in resolve(FILE, "absent.json").err
-    assert (resolve().status, saved(git.path)) == (0, {"a": 1, "b": 2, "c": 3})
+    done = resolve()
+    assert (done.status, saved(git.path)) == (1, {"a": 1, "b": "2?", "c": "3?"})
+    assert doubted(done) == ["b", "c"]
     done = resolve()
     assert (done.status, "not a git repository" in done.err) == (2, True)
 
@@ -359,3 +445,24 @@ def test_no_merge_in_a_repository_loses_an_entry(git, resolve, command):
     save(git.path, "m26", a=1)
     git("add", "--all")
     assert resolve().out == "no baseline file is in conflict\n"
+
+
+def test_no_committed_conflict_loses_or_revives_an_entry(git, resolve):
+    cases = {f"m{seed}": random_versions(random.Random(seed)) for seed in range(40)}
+    cases = {model: versions for model, versions in cases.items() if all(versions[1:])}
+    store = Store(git.path / "baselines")
+
+    def write(side):
+        for model, versions in cases.items():
+            store.write(f"{model}/none/card.json", document_of(versions[side], model))
+
+    write(0)
+    git.diverge(lambda: write(1), lambda: write(2))
+    git("merge", "other", check=False)
+    git.commit()
+    done = resolve()
+    models = re.findall(r"resolved baselines/(\w+)", done.out)
+    assert (done.err, doubted(done), len(models) > 20) == ("", [], True)
+    for model in models:
+        document = store.document(BaselineFile.of("", model, None, "card"))
+        check_nothing_is_lost(*cases[model], document)

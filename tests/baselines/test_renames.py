@@ -1,13 +1,15 @@
 """A test under a new name is paired with the baseline of its old one."""
 
 import random
+import re
 
 import pytest
 from baselines.repository import Git, isolate_git
-from support import STRICT, UPDATE
+from support import STRICT, UPDATE, MiB
 
 from pytest_gpumem.baselines.likeness import Name, pair_up
 from pytest_gpumem.cli import main
+from pytest_gpumem.data.sizes import format_size
 
 PRUNE = "--gpumem-prune-baselines"
 
@@ -56,9 +58,9 @@ PAIRS = [
     "likely renamed: test_it.py::test_wrapped -> test_it.py::TestIt::test_wrapped: "
     "peak fell from 12.00 MiB to 6.00 MiB, -6.00 MiB (-50.0%)",
     "GREW, perhaps renamed: test_it.py::test_sizes[20] -> test_it.py::test_sizes[small]: "
-    "peak rose from 20.00 MiB to 30.00 MiB, +10.00 MiB (+50.0%)",
+    "peak rose from 20.00 MiB to 30.00 MiB, +10.00 MiB (+50.0%); the pairing is a guess",
     "GREW, perhaps renamed: test_it.py::test_sizes[40] -> test_it.py::test_sizes[large]: "
-    "peak rose from 40.00 MiB to 60.00 MiB, +20.00 MiB (+50.0%)",
+    "peak rose from 40.00 MiB to 60.00 MiB, +20.00 MiB (+50.0%); the pairing is a guess",
     "GREW, likely renamed: test_it.py::test_filed under old/none -> under new/none: "
     "peak rose from 13.00 MiB to 26.00 MiB, +13.00 MiB (+100.0%)",
     "GREW, likely renamed: phase 'decode' -> phase 'decoding': peak of phase 'decoding' "
@@ -178,6 +180,89 @@ def test_growth_is_judged_by_the_tolerance_and_an_unlike_test_is_listed(suite):
     assert "GREW" not in suite.run("-o", "gpumem_tolerance=5%").text
 
 
+def test_pairs_go_by_names_and_order_and_a_guess_reassures_nobody(suite):
+    def cases(function, **sizes):
+        mark = f"@pytest.mark.parametrize('n', {[*sizes.values()]}, ids={[*sizes]})\n"
+        return f"{mark}def {function}(gpumem, n): alloc(n)\n"
+
+    suite.write(
+        cases("test_rotated", a=2, b=4, c=8)
+        + cases("test_batch", **{"2": 2, "4": 4, "16": 16})
+        + cases("test_short", small=2, large=8)
+        + cases("test_grid", x=2, y=4)
+        + "def test_encode(gpumem): alloc(10)\ndef test_load(gpumem): alloc(5)"
+    )
+    suite.run(UPDATE)
+    suite.write(
+        cases("test_rotated", z=4, y=8, x=2)
+        + cases("test_batch", small=4, medium=4, large=16)
+        + cases("test_short", s=2, l=8)
+        + cases("test_grid", **{"x-1": 2, "x-2": 4, "y-1": 4, "y-2": 4})
+        + cases("test_encode", a=10, b=30)
+        + "def test_load_cold(gpumem): alloc(9)\ndef test_load_warm(gpumem): alloc(5)"
+    )
+    expected = {
+        "rotated[z]": ("GREW", "rotated[a]"),
+        "rotated[y]": ("GREW", "rotated[b]"),
+        "rotated[x]": ("", "rotated[c]"),
+        "batch[small]": ("GREW", "batch[2]"),
+        "batch[medium]": ("", "batch[4]"),
+        "batch[large]": ("", "batch[16]"),
+        "short[s]": ("", "short[small]"),
+        "short[l]": ("", "short[large]"),
+        "grid[x-1]": ("", "grid[x]"),
+        "grid[x-2]": ("GREW", "grid[x]"),
+        "grid[y-1]": ("", "grid[y]"),
+        "grid[y-2]": ("", "grid[y]"),
+        "encode[a]": ("", "encode"),
+        "encode[b]": ("GREW", "encode"),
+        "load_cold": ("GREW", "load"),
+        "load_warm": ("", "load"),
+    }
+    suite.pytester.makeconftest("def pytest_collection_modifyitems(items): items.reverse()")
+    for args in ([], ["-n", "1"]):
+        lines = pairs(suite.run(*args).outlines)
+        found = (re.match(r"(GREW|).*?::test_(\S+) -> .*?::test_(\S+):", line) for line in lines)
+        assert {each[3]: (each[1], each[2]) for each in found} == expected
+        assert all("the pairing is a guess" in line for line in lines)
+        assert not any("the same figures" in line for line in lines)
+    [alone] = pairs(suite.run("-k", "medium").outlines)
+    assert alone.endswith(
+        "[4] -> test_it.py::test_batch[medium]: was 4.00 MiB; "
+        "the pairing is a guess, so it may have grown"
+    )
+
+
+def test_a_cut_list_claims_only_what_was_measured(suite):
+    source = """
+        @pytest.fixture(scope="module")
+        def weights(): return alloc(16)
+
+        @pytest.mark.parametrize("n", range(12))
+        def test_{}(gpumem, weights, n): alloc(1)
+    """
+    suite.write(source.format("step"))
+    suite.run(UPDATE)
+    suite.write(source.format("steps"))
+    assert "and 2 more renames, within the tolerance" in suite.run().text
+    text = suite.run(PRUNE, "--collect-only").text
+    assert "and 2 more renames, not measured in this run" in text
+    assert "test_steps[0]: not measured in this run, and was 1.00 MiB" in text
+
+
+def test_a_line_gives_the_tables_figures_or_says_what_it_leaves_out(suite):
+    multiply = "torch.ones(8, 8, device='cuda') @ torch.ones(8, 8, device='cuda')"
+    source = "def test_{}(gpumem): kept = alloc({}); {}\n"
+    suite.write(source.format("both", 4, multiply) + source.format("newly", 4, ""))
+    suite.run(UPDATE)
+    suite.write(source.format("both_2", 8, multiply) + source.format("newly_2", 8, multiply))
+    run = suite.run()
+    both, newly = pairs(run.outlines)
+    assert run.tests["test_both_2"]["peak"] > 9 * MiB
+    assert f" to {format_size(run.tests['test_both_2']['peak'])}, +4.00 MiB" in both
+    assert "peak, leaving out cuBLAS's workspaces and what depends on timing, rose from 4" in newly
+
+
 @pytest.mark.parametrize(
     "rename",
     [
@@ -199,7 +284,7 @@ def test_a_whole_suite_that_is_renamed_is_paired_right(rename):
         for batch in (1, 8, 16)
     ]
     shuffled = rng.sample(nodeids, len(nodeids))
-    old = [Name.of(nodeid, "none", rng.randrange(100)) for nodeid in nodeids]
-    new = [Name.of(rename(nodeid), "none", rng.randrange(100)) for nodeid in shuffled]
+    old = [Name.of(nodeid, "none") for nodeid in nodeids]
+    new = [Name.of(rename(nodeid), "none", place) for place, nodeid in enumerate(shuffled)]
     found = {nodeids[i]: shuffled[j] for i, j, _ in pair_up(old, new)}
     assert found == {nodeid: nodeid for nodeid in nodeids}
