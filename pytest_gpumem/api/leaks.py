@@ -10,6 +10,7 @@ from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.calls import call
 from pytest_gpumem.api.levels import (
     ALWAYS,
+    LET_GO,
     NON_TORCH,
     Gauge,
     Series,
@@ -18,6 +19,7 @@ from pytest_gpumem.api.levels import (
     needs_of,
 )
 from pytest_gpumem.api.recording import Recording
+from pytest_gpumem.api.turnover import Turnover
 from pytest_gpumem.checks import growth
 from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.sizes import format_size
@@ -46,12 +48,20 @@ def assert_no_leak(
         for _ in range(warmup):
             call(fn)
         with recording.measuring("leak check", Needs()) as counted:
-            grown = _growing(recording, counted, fn, repeats)
+            turnover = Turnover(counted)
+            series, grown = _growing(recording, counted, turnover, fn, repeats)
     kept = max(whole.measurement.required().residual or 0, 0)
 
-    amounts = {gauge: _amount(gauge, series, warmup) for gauge, series in grown.items()}
-    findings = findings_of(amounts, within, also_gate, counted.measurement, "call")
-    if kept and not findings.failures:
+    amounts = {gauge: _amount(gauge, series[gauge], warmup) for gauge in grown}
+    let_go = [f"{g} grows by {amounts.pop(g)}; {LET_GO}" for g in grown if turnover.lets_go(g)]
+    resized = {gauge for gauge in amounts if turnover.only_resizes(gauge, series)}
+    for gauge, trend in turnover.growing_blocks().items():
+        if gauge not in amounts:
+            amounts[gauge] = f"{gauge.rate(trend.per_reading)} per call, after {warmup} to warm up"
+            resized.add(gauge)
+    findings = findings_of(amounts, within, also_gate, counted.measurement, "call", resized)
+    findings = replace(findings, notes=[*findings.notes, *let_go])
+    if kept and not (findings.failures or let_go):
         bounded = f"{format_size(kept)} is kept between calls, and is bounded"
         findings = replace(findings, notes=[*findings.notes, bounded])
     announcer.require((findings, counted))
@@ -59,9 +69,13 @@ def assert_no_leak(
 
 
 def _growing(
-    recording: Recording, counted: OpenSection, fn: Callable[[], object], repeats: int
-) -> Series:
-    """Call `fn` until it can be told which levels keep growing, and return those."""
+    recording: Recording,
+    counted: OpenSection,
+    turnover: Turnover,
+    fn: Callable[[], object],
+    repeats: int,
+) -> tuple[Series, list[Gauge]]:
+    """Call `fn` until it can be told which levels keep growing. Return all, and which those are."""
     __tracebackhide__ = True
     series: Series = {}
     allowance = recording.non_torch_allowance
@@ -69,6 +83,7 @@ def _growing(
     def read() -> None:
         recording.meter.settle()
         add_reading(series, counted)
+        turnover.read()
 
     def repeat(times: int) -> None:
         __tracebackhide__ = True
@@ -112,7 +127,7 @@ def _growing(
             return growth.grows_again(levels, after=repeats)
         return growth.keeps_growing(levels)
 
-    return {key: levels for key, levels in series.items() if grows(levels)}
+    return series, [gauge for gauge, levels in series.items() if grows(levels)]
 
 
 def _amount(gauge: Gauge, levels: list[int], warmup: int) -> str:

@@ -40,6 +40,7 @@ MEMORY = Watched("memory", "residual", lambda section, device: section.tallies[d
 BLOCKS = Watched("the number of blocks", "residual", lambda section, d: section.blocks_gained(d))
 NON_TORCH = Watched("memory outside torch", "non_torch", _non_torch)
 PINNED = Watched("pinned memory", "pinned_residual", _pinned)
+_MANAGED = Watched("managed memory", "managed", lambda section, _: section.host.managed_change)
 # The plugin frees them at each reading, so the level would never show it.
 _WORKSPACES = Watched(
     "memory in cuBLAS workspaces",
@@ -59,9 +60,17 @@ _CYCLES = Watched(
     lambda section, device: section.tallies[device].collected,
     "Only the garbage collector frees it, at no set time. Break the cycle.",
 )
-ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _WORKSPACES)
+ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _MANAGED, _WORKSPACES)
 _ON_REQUEST = (_RESERVED, _CYCLES)
 MAY_ALSO_GATE = tuple(each.figure for each in _ON_REQUEST)
+
+LET_GO = "that is no leak, since all of it is freed in between, as with inputs sorted by length"
+# The two can make the very same allocations.
+_RESIZED = (
+    "No more blocks are held, but one keeps being replaced by a larger one. If it accumulates, as "
+    "with torch.cat, that is the leak. If it only follows inputs that are sorted by length, there "
+    "is none: shuffle them, put the longest first, or use one size."
+)
 
 
 class Gauge(NamedTuple):
@@ -108,8 +117,10 @@ def findings_of(
     also_gate: Collection[str],
     measurement: Measurement,
     unit: str,
+    resized: Collection[Gauge],
 ) -> Findings:
-    """`growth` says by how much each gauge grows for each `unit`, a call or a step."""
+    """`growth` says by how much each gauge grows for each `unit`, a call or a step. Those that are
+    `resized` do so in no more blocks."""
     leaking = {device for watched, device in growth if watched in ALWAYS}
     failures, notes = [], []
     for gauge, amount in growth.items():
@@ -120,7 +131,8 @@ def findings_of(
             continue
         summary = f"{gauge} in {within} grows by {amount}"
         if watched in ALWAYS or watched.figure in also_gate:
-            message = f"{summary}.\n{watched.advice.format(unit=unit)}"
+            advice = _RESIZED if gauge in resized else watched.advice.format(unit=unit)
+            message = f"{summary}.\n{advice}"
             failures.append(Failure("leak", within, message, watched.figure, device))
         else:
             line = first_line_behind(measurement, watched.figure)

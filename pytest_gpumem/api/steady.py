@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.grown_lines import growth_in
 from pytest_gpumem.api.levels import Gauge
 from pytest_gpumem.api.recording import Recording
+from pytest_gpumem.api.turnover import Turnover
 from pytest_gpumem.checks import growth
 from pytest_gpumem.checks.failure import Failure, Findings, combined, failed
 from pytest_gpumem.checks.section import SectionId
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _NAME = "assert_steady"
 _BETWEEN_TRACES = 1.05  # times as many steps: summing up a trace walks every live block
+_FEW_CYCLES = "there were too few cycles to tell a leak from a sawtooth, so run five or more"
 
 
 class Steps:
@@ -29,14 +32,14 @@ class Steps:
     def __init__(self, recording: Recording, section: OpenSection, warmup: int) -> None:
         self._recording, self._section = recording, section
         self._has_ended = False
-        self._readings = _Readings(warmup, are_told=False)
+        self._readings = _Readings(section, warmup, are_told=False)
 
     def step(self) -> None:
         """Mark the end of a step. Once this is called, optimizers' steps no longer count."""
         if self._has_ended:
             raise RuntimeError("gpumem.assert_steady: step() was called after the block had ended")
         if not self._readings.are_told:
-            self._readings = _Readings(self._readings.warmup, are_told=True)
+            self._readings = _Readings(self._section, self._readings.warmup, are_told=True)
         self._readings.take(self._recording, self._section)
 
     def _optimizer_stepped(self) -> None:
@@ -47,11 +50,12 @@ class Steps:
 class _Readings:
     """One after the last step of the warm-up, and one after each later step."""
 
-    def __init__(self, warmup: int, are_told: bool) -> None:
+    def __init__(self, section: OpenSection, warmup: int, are_told: bool) -> None:
         self.are_told = are_told
         """Whether the test marks the steps, in place of an optimizer."""
         self.warmup, self.first_step, self.steps = warmup, max(warmup, 1), 0
         self.series: levels.Series = {}
+        self.turnover = Turnover(section)
         self.traces: dict[int, TraceData] = {}  # by reading
         self._pin_requests: list[int] = []
 
@@ -65,6 +69,7 @@ class _Readings:
         if number == 0:
             recording.meter.set_objects_aside()
         levels.add_reading(self.series, section)
+        self.turnover.read()
         self._pin_requests.append(pinned.requests())
         is_due = section.trace and number >= max(self.traces, default=0) * _BETWEEN_TRACES
         if is_due and (trace := recording.meter.peek(section).trace):
@@ -126,7 +131,7 @@ def _judge(
     # A loop that replays a CUDA graph allocates nothing, and neither does it step an optimizer.
     tallies = section.tallies.values()
     used = (t.peak or t.non_torch or (t.in_use and readings.are_told) for t in tallies)
-    if not (any(used) or section.host.pinned_rise):
+    if not (any(used) or section.host.pinned_rise or section.host.managed_rise):
         return Findings(unchecked=[f"{_NAME} checked nothing: the loop did not use the GPU"])
 
     trends, notes = {}, []
@@ -144,8 +149,15 @@ def _judge(
                 f"{gauge} grows by {_amount(gauge, readings, trend)}; that is within "
                 "gpumem_non_torch_allowance and may be kernels loading, so run more steps to tell"
             )
+        elif trend and readings.turnover.lets_go(gauge):
+            notes.append(f"{gauge} grows by {_amount(gauge, readings, trend)}; {levels.LET_GO}")
         elif trend:
             trends[gauge] = trend
+    resized = {gauge for gauge in trends if readings.turnover.only_resizes(gauge, readings.series)}
+    for gauge, trend in readings.turnover.growing_blocks().items():
+        if gauge not in trends:
+            trends[gauge] = trend
+            resized.add(gauge)
     if not any(watched in levels.ALWAYS for watched, _ in trends):
         notes += _climbs(readings)
 
@@ -154,7 +166,7 @@ def _judge(
         first = min(sorted(readings.traces)[-2], *(trend.first for trend in trends.values()))
         measurement.trace = growth_in([t for at, t in readings.traces.items() if at >= first])
     amounts = {gauge: _amount(gauge, readings, trend) for gauge, trend in trends.items()}
-    findings = levels.findings_of(amounts, within, also_gate, measurement, "step")
+    findings = levels.findings_of(amounts, within, also_gate, measurement, "step", resized)
     return combined([findings, Findings(notes=notes)])
 
 
@@ -166,12 +178,27 @@ def _amount(gauge: Gauge, readings: _Readings, trend: growth.Trend) -> str:
 def _climbs(readings: _Readings) -> Iterator[str]:
     """A list that is emptied after each epoch is bounded, but by the size of the data."""
     for gauge, series in readings.series.items():
-        climb = growth.longest_climb(series)
-        if gauge.watched is levels.MEMORY and len(climb) >= growth.FEWEST_READINGS:
+        if gauge.watched is not levels.MEMORY or readings.turnover.lets_go(gauge):
+            continue
+        climb, lows = growth.longest_climb(series), growth.lows_of(series)
+        is_long = len(climb) >= growth.FEWEST_READINGS
+        lows_rise = len(lows) > 1 and all(
+            series[a] < series[b] for a, b in itertools.pairwise(lows)
+        )
+        rises = {b - a for a, b in itertools.pairwise(series) if b > a}
+        climbs_on = len(lows) < 2 and series[-1] > series[-2]
+        rose = (
+            f"{gauge} rose by {gauge.exact(series[climb[-1]] - series[climb[0]])} from step "
+            f"{readings.step_of(climb[0])} to step {readings.step_of(climb[-1])}"
+        )
+        if lows_rise and (is_long or len(rises) == 1):
+            yield f"{rose}, and each fall leaves more than the one before; {_FEW_CYCLES}"
+        elif is_long and climbs_on:
+            yield f"{rose}, and was rising at the end; {_FEW_CYCLES}"
+        elif is_long:
             yield (
-                f"{gauge} rose by {gauge.exact(series[climb[-1]] - series[climb[0]])} from step "
-                f"{readings.step_of(climb[0])} to step {readings.step_of(climb[-1])}, and then "
-                "stopped; if an epoch's end stopped it, it grows with the data set"
+                f"{rose}, and then stopped; if an epoch's end stopped it, it grows with the "
+                "data set"
             )
 
 

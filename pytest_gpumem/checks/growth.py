@@ -8,6 +8,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 NOISY_WINDOW = 8
@@ -19,12 +20,60 @@ _FEWEST_CYCLES = 4
 _LONGEST_PERIOD = 256
 _FEWEST_STAIRS = 3
 _READINGS_PER_OUTLIER = 8
+_MOST_USUAL_GAPS = 3
 
 
 class Trend(NamedTuple):
     first: int
     """The reading from which it holds, up to the last."""
     per_reading: float
+
+
+@dataclass
+class _AlikeSteps:
+    readings: list[int]
+    rising: dict[int, tuple[int, int]]
+    """The first and latest size of each block that has grown every time, by its place in order."""
+
+
+class NewBlocks:
+    """Follows the blocks that each step leaves. Steps that leave equally many are taken to do the
+    same work, so that the nth block of one stands for the nth of the next."""
+
+    def __init__(self) -> None:
+        self._by_count: dict[int, _AlikeSteps] = {}
+
+    def add(self, reading: int, sizes: Sequence[int]) -> None:
+        if steps := self._by_count.get(len(sizes)):
+            steps.readings.append(reading)
+            steps.rising = {
+                nth: (first, sizes[nth])
+                for nth, (first, latest) in steps.rising.items()
+                if sizes[nth] > latest
+            }
+        else:
+            rising = {nth: (size, size) for nth, size in enumerate(sizes)}
+            self._by_count[len(sizes)] = _AlikeSteps([reading], rising)
+
+    def trend(self, readings: int) -> Trend | None:
+        """That of the blocks which are made anew at a regular pace, and are larger every time."""
+        for steps in sorted(self._by_count.values(), key=lambda steps: -len(steps.readings)):
+            if not steps.rising or len(steps.readings) < FEWEST_READINGS:
+                continue
+            first, last = steps.readings[0], steps.readings[-1]
+            gaps = [later - earlier for earlier, later in itertools.pairwise(steps.readings)]
+            # A buffer that fits the longest input so far is made anew more and more rarely.
+            is_regular = max(gaps) <= _MOST_USUAL_GAPS * statistics.median(gaps)
+            if is_regular and readings - 1 - last <= max(gaps):
+                rise = sum(latest - earliest for earliest, latest in steps.rising.values())
+                return Trend(first, rise / (last - first))
+        return None
+
+
+def stands_still(levels: Sequence[int]) -> bool:
+    """Whether most levels, and most of the first half, are exactly the last."""
+    parts = levels, levels[: len(levels) // 2]
+    return all(part and 2 * part.count(levels[-1]) > len(part) for part in parts)
 
 
 def keeps_growing(levels: Sequence[int]) -> bool:
@@ -74,7 +123,7 @@ def trend_of(levels: Sequence[int]) -> Trend | None:
         first = len(levels) - length
         for lag in _lags(up_to=length // _FEWEST_CYCLES):
             if (rise := _rise_at_lag(levels[first:], lag)) and _is_new(levels, first, lag):
-                return Trend(first, rise / lag)
+                return Trend(first, _rate(levels[first:]) or rise / lag)
         length = max(length // 2, FEWEST_READINGS) if length > FEWEST_READINGS else 0
     return None
 
@@ -96,6 +145,23 @@ def longest_climb(levels: Sequence[int]) -> range:
     """The most readings in a row that are each above the one before."""
     breaks = [at for at in range(1, len(levels)) if levels[at] <= levels[at - 1]]
     return max(itertools.starmap(range, itertools.pairwise([0, *breaks, len(levels)])), key=len)
+
+
+def lows_of(levels: Sequence[int]) -> list[int]:
+    """The readings at which a fall ends."""
+    falls = {at for at in range(1, len(levels)) if levels[at] < levels[at - 1]}
+    return sorted(at for at in falls if at + 1 not in falls)
+
+
+def _rate(levels: Sequence[int]) -> float:
+    """The rise per reading, at the lag whose rises agree best: under a sawtooth, its period."""
+
+    def spread_and_rate(lag: int) -> tuple[float, float]:
+        rises = [later - earlier for earlier, later in zip(levels, levels[lag:], strict=False)]
+        usual = statistics.median(rises)
+        return statistics.fmean(abs(rise - usual) for rise in rises) / lag, usual / lag
+
+    return max(min(map(spread_and_rate, _lags(up_to=len(levels) // 3)))[1], 0)
 
 
 def _lags(up_to: int) -> Iterator[int]:

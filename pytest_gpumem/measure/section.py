@@ -25,7 +25,7 @@ TIMED = (
 )
 MANAGED = (
     "{} of unified memory, such as a paged optimizer's state, is in neither peak nor total; "
-    "max_managed limits it"
+    "max_managed limits it, and also_gate=['managed'] adds it to the baseline"
 )
 
 
@@ -151,6 +151,11 @@ class OpenSection:
             return None
         owns = [own for (_, where), own in self._own_blocks.items() if where == device]
         return sum(sum(block.alive for block in own.live) - own.older_count for own in owns)
+
+    def blocks_held(self, device: int) -> list[Block]:
+        """Its own that are alive, each process's in the order of their allocation."""
+        owns = (own for (_, where), own in self._own_blocks.items() if where == device)
+        return [block for own in owns for block in own.live if block.alive]
 
     def older_keys_freed(self) -> list[Key]:
         return [block.key for own in self._own_blocks.values() for block in own.older_freed]

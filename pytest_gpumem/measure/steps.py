@@ -58,6 +58,8 @@ class Tally:
 
     level: int = 0
     lowest: int = 0
+    trough: int = 0
+    """The lowest level since `take_trough`."""
     peak: int = 0
     peak_without_workspaces: int | None = 0
     collected: int = 0
@@ -99,7 +101,8 @@ class Tally:
         else:
             highest = self.level + step.rise_without_workspaces
             self.peak_without_workspaces = max(self.peak_without_workspaces, highest)
-        self.lowest = min(self.lowest, self.level + min(step.dip, step.change))
+        self.trough = min(self.trough, self.level + min(step.dip, step.change))
+        self.lowest = min(self.lowest, self.trough)
         self.level += step.change
         self.collected += step.collected
         self.reserved = max(self.reserved, self.reserved_level + step.reserved_rise)
@@ -112,6 +115,10 @@ class Tally:
             self.non_torch_level += step.non_torch_change
         self.in_use |= step.in_use
         self.failed_allocations += step.failed_allocations
+
+    def take_trough(self) -> int:
+        trough, self.trough = self.trough, self.level
+        return trough
 
     def as_step(self) -> Step:
         """The one step that has the effect of all those added."""

@@ -6,7 +6,7 @@ import random
 import pytest
 from support import STRICT, checks_failed, failed
 
-from pytest_gpumem.checks.growth import staircase_in, trend_of
+from pytest_gpumem.checks.growth import NewBlocks, staircase_in, trend_of
 
 LOOP = """
     import collections, itertools, random
@@ -470,3 +470,152 @@ def test_a_compiled_optimizer_a_graph_and_a_child(suite):
     """
     )
     assert_only_leaks_fail(suite.run())
+
+
+BOTH_CHECKS = """
+    @pytest.fixture(params=["steps", "calls"])
+    def check(request, gpumem):
+        def steps(step):
+            with gpumem.assert_steady():
+                train(40, lambda _: step())
+
+        return steps if request.param == "steps" else gpumem.assert_no_leak
+"""
+
+
+@pytest.mark.parametrize("counted_by", ["the driver", "bitsandbytes"])
+def test_both_leak_checks_see_managed_memory(suite, monkeypatch, counted_by):
+    pytest.importorskip("bitsandbytes")
+    if counted_by == "bitsandbytes":
+        monkeypatch.setattr("pytest_gpumem.measure.managed._simulators_count", lambda: None)
+    suite.write(
+        LOOP
+        + BOTH_CHECKS
+        + """
+    import bitsandbytes
+
+    @pytest.mark.parametrize("most", [3, 1000], ids=["bounded", "leaks"])
+    def test_it(check, most):
+        def page():
+            if len(KEPT) < most:
+                device = torch.device("cuda", 0)
+                KEPT.append(bitsandbytes.functional.get_paged(MiB // 4, device=device))
+
+        check(page)
+    """
+    )
+    run = suite.run()
+    assert_only_leaks_fail(run)
+    for name in failed(run):
+        assert messages(run)[name].startswith("managed memory in the whole test grows by 1.00 MiB")
+    assert "also_gate=['managed'] adds it to the baseline" in run.text
+
+
+def test_batches_of_changing_length_and_a_tensor_that_accumulates(suite):
+    suite.write(
+        LOOP
+        + BOTH_CHECKS
+        + """
+    def lengths(order):
+        drawn = random.Random(0).choices(range(8, 128), k=40)
+        return iter(drawn if order == "random" else sorted(drawn, reverse=order == "falling"))
+
+    def batch(length):
+        return torch.ones(length, 64, device="cuda")
+
+    @pytest.mark.parametrize("piece", [0, 1, None], ids=["steady", "leaks", "leaks unevenly"])
+    @pytest.mark.parametrize("order", ["random", "falling", "rising"])
+    def test_it(check, order, piece):
+        held, sizes = {"history": torch.ones(1, device="cuda")}, lengths(order)
+
+        def step():
+            if order == "rising":
+                held.pop("batch", None)
+            held["batch"] = x = batch(next(sizes))
+            held["history"] = torch.cat([held["history"], x[:piece, 0]])  # the fault
+
+        check(step)
+
+    @pytest.mark.parametrize("accumulates", [False, True], ids=["seems it leaks", "leaks"])
+    def test_twins(check, accumulates):
+        held, sizes, rows = [batch(1)], lengths("rising"), batch(128)
+
+        def step():
+            n = next(sizes)
+            held[0] = torch.cat([held[0], rows[len(held[0]) : n]]) if accumulates else batch(n)
+            held[0].relu().sum()
+
+        check(step)
+
+    @pytest.mark.parametrize("most", [12, 1000], ids=["window", "leaks"])
+    def test_beside_logging(gpumem, most):
+        held, sizes = {"history": torch.ones(1, device="cuda")}, lengths("random")
+
+        def after(step):
+            held["batch"] = x = batch(next(sizes))
+            held["history"] = torch.cat([held["history"][-most:], x[:1, 0]])  # the fault
+            if step % 3 == 0:
+                held["logged"] = x.sum()
+
+        with gpumem.assert_steady():
+            train(24, after)
+    """
+    )
+    run = suite.run("--gpumem-trace")
+    assert_only_leaks_fail(run)
+    said = messages(run)
+    for name in failed(run):
+        assert "as with torch.cat, that is the leak" in said[name]
+        assert "sorted by length, there is none: shuffle them" in said[name]
+        assert "warmup" not in said[name]
+    for name in ("test_it[steps-random-leaks]", "test_beside_logging[leaks]"):
+        assert " grows by 4 B per step" in said[name]
+        assert said[name].splitlines()[3].endswith("# the fault")
+    assert " grows by 4 B per call" in said["test_it[calls-random-leaks]"]
+    for check in ("steps", "calls"):
+        [note] = run.tests[f"test_it[{check}-rising-steady]"]["notes"]
+        assert "that is no leak, since all of it is freed in between" in note
+        twins = (said[f"test_twins[{check}-{each}]"] for each in ("seems it leaks", "leaks"))
+        assert len({message.splitlines()[0] for message in twins}) == 1
+
+
+def test_no_block_seems_to_grow_by_chance():
+    chance = random.Random(0)
+    for steps in [8, 12, 20, 100, 2000] * 40:
+        new, longest = NewBlocks(), 0
+        for step in range(steps):
+            length = chance.randrange(1, 1 << 20)
+            buffer = [length] * (length > longest)  # it fits the longest input so far
+            new.add(step, [4 * length, 256 * length, 4, *buffer])
+            longest = max(longest, length)
+        assert not new.trend(steps)
+
+
+def test_a_leak_under_a_sawtooth_has_its_true_rate_or_a_note(suite):
+    suite.write(
+        LOOP
+        + """
+    @pytest.mark.parametrize("leak", [0, 4])
+    @pytest.mark.parametrize("period, steps", [(5, 40), (10, 60), (5, 12), (10, 25), (12, 18)])
+    def test_it(gpumem, period, steps, leak):
+        window = []
+
+        def after(step):
+            keep(leak)
+            window.append(torch.ones(1, device="cuda"))
+            if step % period == 0:
+                window.clear()
+
+        with gpumem.assert_steady():
+            train(steps, after)
+    """
+    )
+    run = suite.run()
+    assert failed(run) == {"test_it[5-40-4]", "test_it[10-60-4]"}
+    for name in failed(run):
+        assert " grows by 4 B per step" in messages(run)[name]
+        assert "Find what each step leaves behind" in messages(run)[name]
+    notes = {name[8:-1]: " ".join(test["notes"]) for name, test in run.tests.items()}
+    undecided = {name for name, note in notes.items() if "too few cycles" in note}
+    assert undecided == {"5-12-4", "10-25-4", "12-18-0", "12-18-4"}
+    assert {name for name, note in notes.items() if "stopped" in note} == {"10-60-0", "10-25-0"}
