@@ -10,10 +10,17 @@ from typing import TYPE_CHECKING
 from pytest_gpumem import simulator
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.checks.failure import Failure, Findings
+from pytest_gpumem.checks.section import WHOLE_TEST
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.errors import CheckFailed
 from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.judge.explain import explained, hints_of
+from pytest_gpumem.judge.explain import (
+    explained,
+    hints_of,
+    is_of_height,
+    notable_part,
+    with_waiting_garbage,
+)
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
@@ -37,7 +44,7 @@ class Announcer:
             if findings.failures:
                 self._recording.look_for_unused_graphs(section)
         if failures and not self._settings.report_only:
-            raise CheckFailed(self.describe(failures))
+            raise CheckFailed(self._words(failures))
 
     def raise_new(self, failures: Sequence[Failure]) -> None:
         """Fail the present stage of the test with those that no earlier stage failed with."""
@@ -47,6 +54,19 @@ class Announcer:
             raise CheckFailed(self.describe(new), pytrace=False)
 
     def describe(self, failures: Sequence[Failure]) -> str:
+        """Once the test's body has ended. Its garbage is collected only after teardown."""
+        recording = self._recording
+        high = [f for f in failures if f.section == WHOLE_TEST and is_of_height(f)]
+        if high and recording.running and (whole := recording.whole):
+            so_far = whole.measurement
+            least = notable_part(so_far) - (so_far.collected or 0)
+            waiting = recording.meter.awaiting_collection(whole, least)
+            failures = [
+                with_waiting_garbage(f, so_far, waiting) if f in high else f for f in failures
+            ]
+        return self._words(failures)
+
+    def _words(self, failures: Sequence[Failure]) -> str:
         lines = ["\n\n".join(failure.message for failure in failures)]
         lines += [f"Hint: {hint}." for hint in hints_of(failures, self._recording.attempt)]
         has_lines = any(failure.figure and FIGURES[failure.figure].sites for failure in failures)

@@ -7,6 +7,8 @@ from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.data.figures import FIGURES, PEAKS
 from pytest_gpumem.data.sizes import format_exact, format_size
 
+_HOLDERS_SHOWN = 3
+
 
 def check_limit(figure: str, section: Section, circumstances: Circumstances) -> Findings:
     if figure not in circumstances.figures:
@@ -28,6 +30,13 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
         for device, value in values.items()
         if value > limit
     ]
+    capacity = max(section.measurement.capacity.values(), default=limit)
+    if FIGURES[figure].from_zero and limit > capacity and not failures:
+        note = (
+            f"{check} of {format_size(limit)} is above the card's capacity of "
+            f"{format_size(capacity)}, so the test would run out of memory first"
+        )
+        return Findings(notes=[note], checked=True)
     return failed(*failures) if failures else PASSED
 
 
@@ -39,7 +48,17 @@ def _older_part(figure: str, section: Section, device: int) -> str:
     holders = "wider fixtures, imports or earlier tests"
     if section.id.kind == "phase":
         holders = f"the test so far, {holders}"
-    return f"Its peak is {format_size(figures.peak)}; {holders} hold {format_size(older)}.\n"
+    held = section.measurement.older_by_holder.items()
+    largest = sorted(((n, name) for (d, name), n in held if d == device and name), reverse=True)
+    named = ", ".join(
+        f"{format_size(size)} {'was' if name.startswith('made by ') else 'is held by'} {name}"
+        for size, name in largest[:_HOLDERS_SHOWN]
+        if size * 100 >= older
+    )
+    return (
+        f"Its peak is {format_size(figures.peak)}; {holders} hold {format_size(older)}."
+        f"{named and f' Of that, {named}.'}\n"
+    )
 
 
 def check_failed_allocations(section: Section) -> Findings:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from pytest_gpumem.baselines.entries import Record
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import WHOLE_TEST
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data import kinds
+from pytest_gpumem.data.figures import FIGURES, PEAKS
 from pytest_gpumem.data.results import OUT_OF_MEMORY
 from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.judge import leads
@@ -22,7 +23,11 @@ AWAITS_BACKWARD = (
     "torch.inference_mode(), which each thread must enter for itself"
 )
 
+_IN_CYCLES = "was freed only by the garbage collector: a reference cycle holds it"
+_WAITS_IN_CYCLES = "can be freed only by the garbage collector: a reference cycle holds it"
+_PINNED_HEADINGS = {"pinned": "Pinned at the peak:", "pinned_residual": "Still pinned:"}
 _PROCESSES_SHOWN = 8
+_PINNED_LINES_SHOWN = 3
 
 
 def explained(
@@ -55,8 +60,29 @@ def first_line_behind(measurement: Measurement, figure: str) -> str:
     return location(sites[0]) if sites else ""
 
 
-def hints_of(failures: Iterable[Failure], attempt: Attempt) -> list[str]:
-    return list(dict.fromkeys([*(hint for f in failures for hint in f.hints), *attempt.hints]))
+def hints_of(failures: Sequence[Failure], attempt: Attempt) -> list[str]:
+    unused = [AWAITS_BACKWARD for failure in failures if _built_unused_graph(failure, attempt)]
+    own = (hint for failure in failures for hint in failure.hints)
+    return list(dict.fromkeys([*own, *attempt.hints, *unused]))
+
+
+def is_of_height(failure: Failure) -> bool:
+    """Whether it is about how much was held at once."""
+    return failure.check != "leak" and failure.figure in (*PEAKS, "reserved")
+
+
+def notable_part(measurement: Measurement) -> int:
+    """The least that is worth a hint."""
+    return max((measurement.peak or 0) // 10, MiB)
+
+
+def with_waiting_garbage(failure: Failure, measurement: Measurement, waiting: int) -> Failure:
+    """For a test that fails before its last collection, which will free `waiting` bytes more."""
+    size = (measurement.collected or 0) + waiting
+    if not waiting or size < notable_part(measurement):
+        return failure
+    others = (hint for hint in failure.hints if not hint.endswith(_IN_CYCLES))
+    return dataclasses.replace(failure, hints=(*others, f"{format_size(size)} {_WAITS_IN_CYCLES}"))
 
 
 def environment_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:
@@ -75,11 +101,14 @@ def _explained(failure: Failure, measurement: Measurement, record: Record | None
 
 
 def _with_trace(failure: Failure, measurement: Measurement, record: Record | None) -> Failure:
-    if measurement.trace is None or not FIGURES[figure := failure.figure or ""].sites:
-        return failure
-    figure = "peak" if figure == "total" else figure
-    baseline = record if failure.check == "baseline" else None
-    if not (lines := leads.behind(measurement.trace, figure, failure.device, baseline or {})):
+    figure, lines = failure.figure or "", []
+    if measurement.trace and FIGURES[figure].sites:
+        figure = "peak" if figure == "total" else figure
+        baseline = record if failure.check == "baseline" else None
+        lines = leads.behind(measurement.trace, figure, failure.device, baseline or {})
+    elif sites := measurement.pinned_sites.get(figure):
+        lines = [_PINNED_HEADINGS[figure], *map(leads.describe_site, sites[:_PINNED_LINES_SHOWN])]
+    if not lines:
         return failure
     summary, _, advice = failure.message.partition("\n")
     return dataclasses.replace(failure, message="\n".join([summary, *lines, advice]))
@@ -107,11 +136,8 @@ def _hints(measurement: Measurement, check: str) -> list[str]:
     """What a failed section's own figures suggest."""
     found = []
     peak, collected, reserved = measurement.peak or 0, measurement.collected, measurement.reserved
-    if collected and (check == "max_collected" or collected >= max(peak // 10, MiB)):
-        found.append(
-            f"{format_size(collected)} was freed only by the garbage collector: "
-            "a reference cycle holds it"
-        )
+    if collected and (check == "max_collected" or collected >= notable_part(measurement)):
+        found.append(f"{format_size(collected)} {_IN_CYCLES}")
     idle = (reserved or 0) - peak
     if check in ("max_reserved", OUT_OF_MEMORY) and idle >= max(peak // 4, 32 * MiB):
         found.append(
@@ -119,6 +145,19 @@ def _hints(measurement: Measurement, check: str) -> list[str]:
             f"fragmentation{_cure(measurement.allocator_settings)}"
         )
     return found
+
+
+def _built_unused_graph(failure: Failure, attempt: Attempt) -> bool:
+    """Only a test that ran to its end shows that no backward pass was to come."""
+    test = attempt.test.measurement
+    if not (attempt.completed and is_of_height(failure)) or test.ran_backward:
+        return False
+    sections = (each for each in (attempt.test, *attempt.phases) if each.id == failure.section)
+    measurement = next((each.measurement for each in sections), None)
+    if not (measurement and measurement.built_graph and measurement.trace):
+        return False
+    parts = measurement.trace["parts"]["peak"].get(str(failure.device), {})
+    return kinds.by_kind(parts).get("activations", 0) >= notable_part(measurement)
 
 
 def _cure(settings: str) -> str:

@@ -72,6 +72,8 @@ class Inventory:
         self._blocks: dict[object, dict[tuple[int, int], Block]] = {None: {}}  # by process
         self.held: Counter[Key] = Counter()
         """Those that have a holder."""
+        self.by_holder: Counter[tuple[int, str]] = Counter()
+        """Their bytes, by device and holder."""
         self.borrowed: dict[Key, Block] = {}
 
     def follow(self, process: object, device: int, moves: Iterable[Move]) -> list[Block | None]:
@@ -103,6 +105,7 @@ class Inventory:
         block.holder, block.kind = holder, kind
         block.rank = self.held[block.key]
         self.held[block.key] += 1
+        self.by_holder[block.device, holder] += block.size
 
     def lend(self, block: Block, borrower: str) -> None:
         block.borrower = borrower
@@ -114,6 +117,9 @@ class Inventory:
             self.held[block.key] -= 1
             if not self.held[block.key]:
                 del self.held[block.key]
+            self.by_holder[block.device, block.holder] -= block.size
+            if not self.by_holder[block.device, block.holder]:
+                del self.by_holder[block.device, block.holder]
             if self.borrowed.get(block.key) is block:
                 del self.borrowed[block.key]
 

@@ -56,6 +56,8 @@ class Log(NamedTuple):
     """For each model that was called, whether it was in training mode."""
     pinned: PinnedLog | None = None
     """The host allocator's, if it is whole."""
+    built_graph: bool = False
+    """A model returned a tensor that awaits a backward pass."""
 
 
 @functools.cache

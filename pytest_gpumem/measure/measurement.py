@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpumem.data.figures import FIGURES, Figures
-from pytest_gpumem.data.results import TraceData
+from pytest_gpumem.data.results import Site, TraceData
 from pytest_gpumem.measure.blocks import Block, Key, OwnBlocks
 from pytest_gpumem.measure.occupancy import Occupancy
 
@@ -80,7 +80,7 @@ class Measurement:
     """For each of those rows, the most that was requested and that was reserved."""
     occupancy: dict[int, Occupancy] = field(default_factory=dict, repr=False)
     capacity: dict[int, int] = field(default_factory=dict, repr=False)
-    """For a test: each card's memory."""
+    """Each card's memory."""
     allocator_settings: str = field(default="", repr=False)
     """Those of the process that reserved the most."""
     failed_allocations: int = field(default=0, repr=False)
@@ -96,6 +96,12 @@ class Measurement:
     child_phases: list[ChildPhase] = field(default_factory=list, repr=False)
     rise_while_building: int = field(default=0, repr=False)
     """For an import or an unmarked test, whose `peak` is not measured: a bound on it."""
+    older_by_holder: Mapping[tuple[int, str], int] = field(default_factory=dict, repr=False)
+    """The bytes that each fixture or global held on each device, as it began."""
+    pinned_sites: Mapping[str, list[Site]] = field(default_factory=dict, repr=False)
+    """With a trace, as are the next two: the lines behind each pinned figure."""
+    built_graph: bool = field(default=False, repr=False)
+    ran_backward: bool = field(default=False, repr=False)
 
     if TYPE_CHECKING:  # each figure is a property, added below
 

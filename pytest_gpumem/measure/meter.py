@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_gpumem.data.sizes import MiB, format_size
-from pytest_gpumem.measure import allocator, cards, clock, collector, devices, interludes
+from pytest_gpumem.measure import allocator, cards, clock, collector, devices, garbage, interludes
 from pytest_gpumem.measure.blocks import Block, Inventory
 from pytest_gpumem.measure.children.totals import Contribution
 from pytest_gpumem.measure.children.tracker import ChildTracker
@@ -64,9 +64,9 @@ class Meter:
                 self._cut(self._probe.clean, lambda _: thorough, empty_cache=needs.empty_cache)
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
-                if first:
-                    sizes = enumerate(card.memory for card in self._cards_at_start)
-                    measurement.capacity = {device: size for device, size in sizes if size}
+                sizes = enumerate(card.memory for card in self._cards_at_start)
+                measurement.capacity = {device: size for device, size in sizes if size}
+                measurement.older_by_holder = dict(self.inventory.by_holder)
                 if first or exclusive:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
@@ -96,6 +96,19 @@ class Meter:
         """Spare the many boundaries to come a walk through what the test has imported or built."""
         with self._lock:
             self._collector.set_aside_again()
+
+    def awaiting_collection(self, section: OpenSection, least: int) -> int:
+        """The most of its own that only garbage held on one device, at the last boundary. Looking
+        is slow, so it is 0 where it cannot be `least`."""
+        with self._lock:
+            held = [section.blocks_held(device) for device in section.tallies]
+            if devices.broken or all(sum(b.size for b in blocks) < least for blocks in held):
+                return 0
+            found = garbage.blocks_in_cycles()
+            return max(
+                sum(b.size for b in blocks if not b.in_child and (b.device, b.address) in found)
+                for blocks in held
+            )
 
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]
@@ -147,6 +160,7 @@ class Meter:
         """A wider fixture is set up after its first test has begun, and is older all the same."""
         if self._outermost:
             measurement = self._outermost.measurement
+            measurement.older_by_holder = dict(self.inventory.by_holder)
             measurement.held_before = dict(
                 self.inventory.held + Counter(self._outermost.older_keys_freed())
             )

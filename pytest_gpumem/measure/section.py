@@ -115,6 +115,9 @@ class OpenSection:
             measurement.own_blocks.setdefault(device, []).append(own)
         if self.trace:
             measurement.trace = self.trace.summary(measurement.devices)
+            measurement.pinned_sites = self.trace.pinned_sites()
+            measurement.built_graph = self.trace.built_graph
+            measurement.ran_backward = self.trace.ran_backward
         failed_allocations = sum(tally.failed_allocations for tally in self.tallies.values())
         measurement.failed_allocations = failed_allocations - self.expected_failures
         measurement.notes = [

@@ -107,14 +107,18 @@ def gated_figures(section: SectionData) -> list[str]:
     return [name for name in (*IN_BASELINES, *section["also_gate"]) if name not in timed]
 
 
-def other_change(section: SectionData) -> str:
-    """For a row whose peak has not moved: the gated figure that rose most, or else fell most."""
-    changes = [
+def _changes(section: SectionData) -> list[tuple[int, str]]:
+    return [
         (max(now, 0) - recorded, name)
         for name in gated_figures(section)
         if (now := size_of(section, name)) is not None
         and (recorded := size_of(section["baseline"] or {}, name)) is not None
     ]
+
+
+def other_change(section: SectionData) -> str:
+    """For a row whose peak has not moved: the gated figure that rose most, or else fell most."""
+    changes = _changes(section)
     by, name = max(changes, key=lambda each: (each[0] > 0, abs(each[0])), default=(0, ""))
     return f"{name} {signed(by)}" if by else ""
 
@@ -122,7 +126,10 @@ def other_change(section: SectionData) -> str:
 def against_baseline(section: SectionData) -> str:
     if not (baseline := section["baseline"]):
         return ""
-    other = other_change(section) if section["peak"] == baseline["peak"] else ""
+    changes = {name: by for by, name in _changes(section)}
+    # A figure that only follows the peak is no news.
+    is_outgrown = max(changes.values(), default=0) > 2 * max(changes.get("peak", 0), 0)
+    other = other_change(section) if section["peak"] == baseline["peak"] or is_outgrown else ""
     return other or change(section["peak"], baseline["peak"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from pathlib import PurePath
 
 from pytest_gpumem.baselines.update import some_of
 from pytest_gpumem.data.figures import NOTABLE_ON_HOST
@@ -13,6 +14,8 @@ from pytest_gpumem.report import overview
 _TESTS_SHOWN = 30
 _PHASES_SHOWN = 12
 _WIDEST_NAME = 80
+_VIEWER = "for https://pytorch.org/memory_viz"
+_SNAPSHOT = f"snapshot {_VIEWER}: "
 _ALWAYS = ("residual", "non_torch")
 
 Row = tuple[str, ...]
@@ -155,13 +158,21 @@ def _notes(tests: list[Result], everything: bool) -> list[str]:
             for note in section["notes"]:
                 if note not in test["notes"]:
                     owners[note][f"{test['nodeid']} ({section['name']})"] = None
+    snapshots = [] if everything else [note for note in owners if note.startswith(_SNAPSHOT)]
+    together = []
+    if len(snapshots) > 1:
+        folders = {PurePath(note.removeprefix(_SNAPSHOT)).parent for note in snapshots}
+        where = some_of(sorted(map(str, folders)))
+        together = [f"note: {len(snapshots)} snapshots {_VIEWER} are in {where}; -v lists them"]
+        for note in snapshots:
+            del owners[note]
     lines = [
         f"note: {note} [{', '.join(names) if everything else some_of(list(names))}]"
         for note, names in owners.items()
     ]
     if not everything and len(lines) > _TESTS_SHOWN:
         lines[_TESTS_SHOWN:] = [f"... and {len(lines) - _TESTS_SHOWN} more notes; -v lists them"]
-    return lines
+    return lines + together
 
 
 def _breaches(tests: list[Result]) -> list[str]:

@@ -165,6 +165,7 @@ BACKWARD_PASSES = Patch("torch.autograd._engine_run_backward")
 MODULES = Patch(
     "torch.nn.Module.__call__",
     "torch.nn.Module._apply",
+    "torch.nn.Module.__setstate__",
     "torch._dynamo.utils.unpatched_nn_module_call",
     "torch.distributed.fsdp._runtime_utils._post_backward_hook",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",

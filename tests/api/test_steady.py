@@ -476,8 +476,10 @@ BOTH_CHECKS = """
     @pytest.fixture(params=["steps", "calls"])
     def check(request, gpumem):
         def steps(step):
-            with gpumem.assert_steady():
-                train(40, lambda _: step())
+            with gpumem.assert_steady() as steady:
+                for _ in range(24):
+                    step()
+                    steady.step()
 
         return steps if request.param == "steps" else gpumem.assert_no_leak
 """

@@ -66,8 +66,39 @@ def test_total_counts_imports_fixtures_and_earlier_tests(suite, older):
     }
     assert figures(phase(tests["test_fits"], "step"), "peak") == (6,)
     assert f"or earlier tests hold {format_size(older + 19 * MiB)}." in run.text
+    holders = "16.00 MiB was made by fixture weights, 2.00 MiB is held by KEPT, 1.00 MiB is held by"
+    assert f"Of that, {holders} TABLE.\n" in tests["test_a_byte_over"]["failures"][0]["message"]
     assert tests["test_loading[1]"]["failures"][0]["fixture"] == "converted"
     assert run.parseoutcomes() == {"passed": 2, "failed": 2}
+
+
+def test_the_first_user_and_a_phase_name_the_fixture_and_a_vain_limit_has_a_note(suite):
+    suite.write("""
+        from pytest_gpumem.measure import cards
+
+        CAPACITY = cards.visible()[0].memory
+
+        @pytest.fixture(scope="module")
+        def weights():
+            return torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+
+        @pytest.mark.gpumem(max_total=MiB)
+        def test_first(weights, gpumem):
+            with gpumem.phase("step", max_total=MiB):
+                alloc(1)
+
+        @pytest.mark.parametrize("excess", [0, 1])
+        def test_capacity(gpumem, excess):
+            with gpumem.phase("step", max_total=CAPACITY + excess):
+                alloc(1)
+    """)
+    run = suite.run()
+    run.assert_outcomes(failed=1, passed=2)
+    said = [failure["message"] for failure in run.tests["test_first"]["failures"]]
+    assert ["Of that, 64.00 MiB was made by fixture weights" in each for each in said] == [True] * 2
+    assert run.tests["test_capacity[0]"]["notes"] == []
+    [note] = run.tests["test_capacity[1]"]["notes"]
+    assert "is above the card's capacity" in note
 
 
 def test_total_suits_no_baseline(suite):

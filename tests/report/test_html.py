@@ -90,6 +90,18 @@ def test_sizes_read_as_in_messages_and_unknown_is_not_zero(open_report):
     expect(page.locator("h3:text('Processes') + .rows")).to_contain_text("not measured")
 
 
+def test_the_list_shows_the_figure_that_rose(open_report):
+    def moved(peak, managed):
+        baseline = sample()["baseline"] | {"peak": 8 * MiB, "residual": 0, "managed": 6 * MiB}
+        now = {"peak": (8 + peak) * MiB, "residual": 0, "managed": (6 + managed) * MiB}
+        return sample(baseline=baseline, also_gate=["managed"], **now)
+
+    page = open_report(run_of(moved(8, 2), moved(1, 18), moved(-1, 18), moved(-4, -5)))
+    expect(page.locator("#tests small.number")).to_contain_text(
+        ["+8.00 MiB", "managed +18.00 MiB", "managed +18.00 MiB", "-4.00 MiB"]
+    )
+
+
 def test_five_thousand_tests_make_few_elements(open_report):
     page = open_report(run_of(*many(5000, timeline={}, trace=None, fixtures=[])))
     expect(listed(page)).to_have_count(100)

@@ -60,6 +60,8 @@ class Observer:
         self.passes: deque[BackwardPass] = deque()
         self.modes: set[bool] = set()
         """For each model that was called, whether it was in training mode."""
+        self.built_graph = False
+        """Whether a model's first call returned a tensor that awaits a backward pass."""
         self._is_wanted = is_wanted
         self._tree = ModuleTree()
         self._surveyed: set[Place] = set()
@@ -73,7 +75,7 @@ class Observer:
 
     def begin_stretch(self) -> None:
         """A model may have changed by its next call."""
-        self._surveyed, self.modes = set(), set()
+        self._surveyed, self.modes, self.built_graph = set(), set(), False
 
     def forget(self) -> None:
         self.begin_stretch()
@@ -90,10 +92,11 @@ class Observer:
             __tracebackhide__ = True
             if is_dynamo_compiling() or (entered := enter(self)) is None:
                 return call(self, *args, **kwargs)
+            output = None
             try:
-                return call(self, *args, **kwargs)
+                return (output := call(self, *args, **kwargs))
             finally:
-                leave(*entered)
+                leave(output, *entered)
 
         def tell_dynamo(name: str) -> None:
             """It compiles a module's call differently unless it recognises the function."""
@@ -113,7 +116,15 @@ class Observer:
             after_move(module)
             return moved
 
-        after_move = self._hook(self._on_moved)
+        def copying(restore: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            restore(module, *args, **kwargs)
+            after_copy(module)
+
+        after_move, after_copy = self._hook(self._on_moved), self._hook(self._on_copied)
+        patches.MODULES.wrap(
+            Module, "__setstate__", _never_compiled(copying, nor_its_callees=False)
+        )
         patches.MODULES.wrap(Module, "_apply", _never_compiled(moving, nor_its_callees=False))
         for handle in (
             hooks.register_module_module_registration_hook(self._hook(self._on_child)),
@@ -172,12 +183,13 @@ class Observer:
         return None
 
     @_never_compiled
-    def _leave(self, outer: str, new: list[Place]) -> None:
+    def _leave(self, output: object, outer: str, new: list[Place]) -> None:
         with _harmless():
             if can_stamp:
                 stamp(outer)
             if new:  # lazy and 8-bit layers make their weights in the first call
                 self._look_at_weights(new)
+                self.built_graph |= new[0] in self._surveyed and tensors.has_graph(output)
 
     def _on_child(self, parent: Module, name: str, child: Module | None) -> None:
         if child is not None:
@@ -193,6 +205,11 @@ class Observer:
         for name, child in module._modules.items():  # a copy was put together with no hooks
             self._on_child(module, name, child)
         self._look_at_weights([self._tree.use(module)])
+
+    def _on_copied(self, module: Module) -> None:
+        """Or unpickled. A parametrized child is copied by a method of its own."""
+        self._on_moved(module)
+        self._look_at_weights([self._tree.use(child) for child in module.children()])
 
     def _on_step(self, optimizer: Optimizer, *_: object) -> None:
         places: dict[int, Place] = {}

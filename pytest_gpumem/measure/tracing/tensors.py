@@ -59,6 +59,16 @@ def of_state(state: object) -> Iterator[tuple[Where, str]]:
         yield from ((where, "optimizer") for where in blocks_of(state))
 
 
+def has_graph(output: object, depth: int = 2) -> bool:
+    """Whether a module's output, or one of its items, is attached to an autograd graph."""
+    if isinstance(output, Tensor):
+        return output.is_cuda and output.grad_fn is not None
+    if not (depth and isinstance(output, dict | list | tuple)):
+        return False
+    items = output.values() if isinstance(output, dict) else output
+    return any(has_graph(item, depth - 1) for item in items)
+
+
 def blocks_of(value: Any) -> list[Where]:
     kind = type(value)
     if kind.__name__ in _QUANTIZATION_STATES:

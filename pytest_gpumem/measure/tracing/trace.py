@@ -20,6 +20,7 @@ from pytest_gpumem.measure import history
 from pytest_gpumem.measure.history import Event, Log
 from pytest_gpumem.measure.tracing.kinds import part_of
 from pytest_gpumem.measure.tracing.ledger import High, Ledger
+from pytest_gpumem.measure.tracing.pinned import PinnedBlocks
 from pytest_gpumem.measure.tracing.sites import Project, largest_sites
 
 _OUTLINE_POINTS = 50
@@ -44,12 +45,13 @@ class _Moment(NamedTuple):
 class Trace:
     def __init__(self, project: Project) -> None:
         self.complete = True
-        self.ran_backward = False
+        self.ran_backward = self.built_graph = False
         self.recent: defaultdict[int, deque[Event]] = defaultdict(
             lambda: deque(maxlen=_EVENTS_KEPT)
         )
         self._project = project
         self._modes: set[bool] = set()
+        self._pinned = PinnedBlocks()
         self._ledgers: defaultdict[int, dict[object, Ledger]] = defaultdict(dict)  # by process
         self._of_ended: defaultdict[int, list[Ledger]] = defaultdict(list)
         self._peak: dict[int, _Moment] = {}
@@ -107,6 +109,9 @@ class Trace:
             },
         }
 
+    def pinned_sites(self) -> dict[str, list[Site]]:
+        return self._pinned.sites(self._project)
+
     def awaits_backward(self, *, cut_short: bool) -> bool:
         """Whether a tensor made here is still attached to a graph, though no backward pass ran.
 
@@ -133,7 +138,10 @@ class Trace:
 
     def _add_log(self, process: object, log: Log) -> None:
         self.ran_backward |= log.ran_backward
+        self.built_graph |= log.built_graph
         self._modes.update(log.modes)
+        if log.pinned and log.pinned.events:
+            self._pinned.add(log.pinned.events)
         for device, events in log.events.items():
             if not events:
                 continue

@@ -97,6 +97,7 @@ class Tracer:
             modes = list(self._observer.modes)
             log = log._replace(events=whole, trace_gap=self._gap, relabelled=relabelled)
             log = log._replace(ran_backward=self._ran_backward, modes=modes)
+            log = log._replace(built_graph=self._observer.built_graph)
             self._gap, self._ran_backward = None, False
             self._observer.begin_stretch()
             return log

@@ -333,3 +333,28 @@ def test_a_failure_leads_with_the_kind_and_then_the_library_line_that_grew(suite
         ["Held at the peak:", "   120.00 MiB  optimizer state*", "    40.00 MiB  *"],
         consecutive=True,
     )
+
+
+def test_a_copy_of_a_model_has_its_kind_and_modules(suite):
+    write(
+        suite,
+        """
+        import copy, pickle
+
+        COPIERS = {
+            "deepcopy": copy.deepcopy,
+            "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+            "averaged": torch.optim.swa_utils.AveragedModel,
+        }
+
+        @pytest.mark.parametrize("how", COPIERS)
+        def test_it(gpumem, how):
+            model = build()
+            with gpumem.phase("copy"):
+                KEPT.append(COPIERS[how](model))
+        """,
+    )
+    tests = suite.run(TRACE).tests
+    for how, prefix in {"deepcopy": "", "pickle": "", "averaged": "module."}.items():
+        modules = {f"{prefix}layers.*.attention": 8, f"{prefix}layers.*.mlp.*": 32}
+        assert parts(phase(tests[f"test_it[{how}]"], "copy")) == {"parameters": modules}

@@ -1,11 +1,14 @@
 """`--gpumem-trace`."""
 
 import pickle
+import re
 import shlex
 from fnmatch import fnmatch
 
 import pytest
 from support import MiB, fresh_gpu
+
+from pytest_gpumem.measure import history
 
 TRACE = "--gpumem-trace"
 
@@ -323,3 +326,146 @@ def test_inference_mode_is_suggested_only_where_no_backward_pass_was_to_come(sui
     run.assert_outcomes(failed=4)
     advised = {name for name, test in run.tests.items() if "inference_mode" in str(test["hints"])}
     assert advised == {"test_runs_out[False]", "test_phase[False]"}
+
+
+def hints_shown(run):
+    """Those in each test's own failure, by the test's name."""
+    _, *parts = re.split(r"^_+ (test_\S+) _+$", run.text, flags=re.MULTILINE)
+    texts = zip(parts[::2], parts[1::2], strict=True)
+    return {name: " ".join(re.findall(r"Hint: .*", text)) for name, text in texts}
+
+
+def test_a_whole_tests_failure_hints_at_cycles_and_frees_none(suite):
+    source = """
+        import gc
+
+        @pytest.fixture
+        def tidy():
+            yield
+            gc.collect()
+
+        def work(cyclic, kept):
+            for _ in range(8):
+                box = {"tensor": alloc(SIZE)}
+                box["view"] = box["tensor"][1:]
+                box["box"] = box if cyclic else None
+                kept.append(box["tensor"])
+
+        @pytest.fixture
+        def kept():
+            return []
+
+        @pytest.mark.gpumem
+        def test_baseline():
+            work(True, [])
+
+        limited = pytest.mark.gpumem(max_peak=20 * MiB, baseline=False)
+
+        @limited
+        def test_limit():
+            work(True, [])
+
+        @limited
+        def test_collected_at_teardown(tidy):
+            work(True, [])
+
+        @limited
+        def test_no_cycle():
+            work(False, [])
+
+        @limited
+        def test_in_use_too(kept):
+            work(True, kept)
+
+        @limited
+        def test_a_cycle_in_use(kept):
+            kept += [kept, alloc(8 * SIZE)]
+    """
+    suite.write(source.replace("SIZE", "1"))
+    suite.run("--gpumem-update-baselines")
+    suite.write(source.replace("SIZE", "4"))
+    run = suite.run()
+    run.assert_outcomes(failed=6)
+    hint = "Hint: 32.00 MiB can be freed only by the garbage collector: a reference cycle holds it."
+    assert {name: text for name, text in hints_shown(run).items() if text} == dict.fromkeys(
+        ["test_baseline", "test_limit", "test_collected_at_teardown"], hint
+    )
+    assert run.tests["test_limit"]["collected"] == 32 * MiB
+    assert run.tests["test_collected_at_teardown"]["collected"] == 0
+
+
+def test_a_forgotten_no_grad_is_hinted_at_though_its_graph_is_gone(suite):
+    suite.write("""
+        pytestmark = pytest.mark.gpumem(max_peak=1)
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).relu().mean()}
+
+        class Guarded(Net):
+            forward = torch.no_grad()(Net.forward)
+
+        def evaluate(kind=Net, learns=True, rows=4096):
+            model = kind(256, 256, device="cuda").requires_grad_(learns)
+            return sum(model(torch.ones(rows, 256, device="cuda"))["loss"] for _ in range(2))
+
+        def test_forgot():
+            evaluate()
+
+        @pytest.mark.gpumem(max_peak=None)
+        def test_forgot_in_a_phase(gpumem):
+            with gpumem.phase("evaluate", max_peak=1):
+                evaluate()
+
+        def test_no_grad():
+            with torch.no_grad():
+                evaluate()
+
+        def test_guarded():
+            evaluate(Guarded)
+
+        def test_frozen():
+            evaluate(learns=False)
+
+        def test_not_the_cause():
+            large = alloc(64)
+            evaluate(rows=1)
+
+        def test_training(gpumem):
+            with gpumem.phase("forward", max_peak=1):
+                loss = evaluate()
+            loss.backward()
+
+        def test_training_cut_short(gpumem):
+            with gpumem.phase("first", max_peak=1):
+                evaluate()
+            raise ValueError
+    """)
+    run = suite.run(TRACE)
+    run.assert_outcomes(failed=8)
+    forgot = {"test_forgot", "test_forgot_in_a_phase"}
+    assert {name for name, text in hints_shown(run).items() if "never came" in text} == forgot
+    assert {name for name, test in run.tests.items() if test["hints"]} == forgot
+    [note] = [line for line in run.outlines if "memory_viz" in line]
+    assert note.endswith("memory_viz are in .pytest_cache/d/gpumem; -v lists them")
+    assert note.startswith("note: 8 snapshots")
+    assert suite.run(TRACE, "-v", "-k", "forgot").text.count(".pickle") == 2
+
+
+def test_a_pinned_failure_names_its_line(suite):
+    if not history.HAS_PINNED:
+        pytest.skip("this torch keeps no history of pinned memory")
+    suite.write("""
+        @pytest.mark.gpumem(max_pinned=MiB, max_pinned_residual=0)
+        def test_it():
+            alloc(1)
+            KEPT.append(torch.empty(MiB // 4, pin_memory=True))
+            staging = torch.ones(600_000).pin_memory()
+
+        def teardown_module():
+            KEPT.clear()
+    """)
+    peak, residual = (f["message"] for f in suite.run(TRACE).tests["test_it"]["failures"])
+    assert fnmatch(peak, "*\nPinned at the peak:\n*4.00 MiB  test_it.py:17 *1.00 MiB  *py:16 *")
+    assert "Still pinned:\n     1.00 MiB  test_it.py:16 in test_it" in residual
+    assert "staging" not in residual
