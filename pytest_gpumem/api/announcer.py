@@ -14,6 +14,7 @@ from pytest_gpumem.checks.section import WHOLE_TEST
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.errors import CheckFailed
 from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.results import OUT_OF_MEMORY
 from pytest_gpumem.judge.explain import (
     explained,
     hints_of,
@@ -57,7 +58,8 @@ class Announcer:
         """Once the test's body has ended. Its garbage is collected only after teardown."""
         recording = self._recording
         high = [f for f in failures if f.section == WHOLE_TEST and is_of_height(f)]
-        if high and recording.running and (whole := recording.whole):
+        is_up_to_date = recording.attempt.completed or any(f.check == OUT_OF_MEMORY for f in high)
+        if high and is_up_to_date and recording.running and (whole := recording.whole):
             so_far = whole.measurement
             least = notable_part(so_far) - (so_far.collected or 0)
             waiting = recording.meter.awaiting_collection(whole, least)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from collections import Counter
@@ -98,17 +99,19 @@ class Meter:
             self._collector.set_aside_again()
 
     def awaiting_collection(self, section: OpenSection, least: int) -> int:
-        """The most of its own that only garbage held on one device, at the last boundary. Looking
-        is slow, so it is 0 where it cannot be `least`."""
-        with self._lock:
-            held = [section.blocks_held(device) for device in section.tallies]
-            if devices.broken or all(sum(b.size for b in blocks) < least for blocks in held):
+        """The most that only garbage held on one device at the last boundary, after which the
+        program must not have run. Looking is slow, so it is 0 where it cannot be `least`."""
+        with self._lock, collector.paused():
+            held = {device: section.blocks_held(device) for device in section.tallies}
+            if devices.broken or all(sum(b.size for b in each) < least for each in held.values()):
                 return 0
-            found = garbage.blocks_in_cycles()
-            return max(
-                sum(b.size for b in blocks if not b.in_child and (b.device, b.address) in found)
-                for blocks in held
-            )
+            now, found = self._probe.levels_now(), garbage.blocks_in_cycles()
+            # An automatic collection may have come since.
+            sizes = Counter({d: then - now.get(d, 0) for d, then in self._probe.levels().items()})
+            for block in itertools.chain(*held.values()):
+                if not block.in_child and (block.device, block.address) in found:
+                    sizes[block.device] += block.size
+            return max([0, *sizes.values()])
 
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]

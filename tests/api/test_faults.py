@@ -41,6 +41,8 @@ def test_the_faulty_program_fails_and_the_mended_one_passes(suite, fault):
     assert [HINTS[fault] in hint for hint in faulty["hints"]] == [True] * (fault in HINTS)
 
     if CAUGHT_BY[fault] in ("max_peak", "max_residual", "estimate", "leak", "assert_growth"):
-        _, _, first_site, code, *_ = faulty["failures"][0]["message"].splitlines()
+        lines = faulty["failures"][0]["message"].splitlines()
+        heading = lines.index("At these lines:") if "At these lines:" in lines else 1
+        first_site, code, *_ = lines[heading + 1 :]
         assert " test_it.py:" in first_site
         assert code.endswith("# the fault")

@@ -370,6 +370,17 @@ def test_a_whole_tests_failure_hints_at_cycles_and_frees_none(suite):
             work(True, [])
 
         @limited
+        def test_collected_while_judged(monkeypatch):
+            from pytest_gpumem.hooks import runner
+
+            def preview(*arguments, real=runner.preview):
+                gc.collect(1)
+                return real(*arguments)
+
+            monkeypatch.setattr(runner, "preview", preview)
+            work(True, [])
+
+        @limited
         def test_no_cycle():
             work(False, [])
 
@@ -385,10 +396,16 @@ def test_a_whole_tests_failure_hints_at_cycles_and_frees_none(suite):
     suite.run("--gpumem-update-baselines")
     suite.write(source.replace("SIZE", "4"))
     run = suite.run()
-    run.assert_outcomes(failed=6)
+    run.assert_outcomes(failed=7)
     hint = "Hint: 32.00 MiB can be freed only by the garbage collector: a reference cycle holds it."
     assert {name: text for name, text in hints_shown(run).items() if text} == dict.fromkeys(
-        ["test_baseline", "test_limit", "test_collected_at_teardown"], hint
+        [
+            "test_baseline",
+            "test_limit",
+            "test_collected_at_teardown",
+            "test_collected_while_judged",
+        ],
+        hint,
     )
     assert run.tests["test_limit"]["collected"] == 32 * MiB
     assert run.tests["test_collected_at_teardown"]["collected"] == 0
