@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from collections import Counter
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_gpumem.data.sizes import MiB, format_size
-from pytest_gpumem.measure import allocator, cards, clock, collector, devices, interludes
+from pytest_gpumem.measure import allocator, cards, clock, collector, devices, garbage, interludes
 from pytest_gpumem.measure.blocks import Block, Inventory
 from pytest_gpumem.measure.children.totals import Contribution
 from pytest_gpumem.measure.children.tracker import ChildTracker
@@ -64,9 +65,9 @@ class Meter:
                 self._cut(self._probe.clean, lambda _: thorough, empty_cache=needs.empty_cache)
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
-                if first:
-                    sizes = enumerate(card.memory for card in self._cards_at_start)
-                    measurement.capacity = {device: size for device, size in sizes if size}
+                sizes = enumerate(card.memory for card in self._cards_at_start)
+                measurement.capacity = {device: size for device, size in sizes if size}
+                measurement.older_by_holder = dict(self.inventory.by_holder)
                 if first or exclusive:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
@@ -96,6 +97,21 @@ class Meter:
         """Spare the many boundaries to come a walk through what the test has imported or built."""
         with self._lock:
             self._collector.set_aside_again()
+
+    def awaiting_collection(self, section: OpenSection, least: int) -> int:
+        """The most that only garbage held on one device at the last boundary, after which the
+        program must not have run. Looking is slow, so it is 0 where it cannot be `least`."""
+        with self._lock, collector.paused():
+            held = {device: section.blocks_held(device) for device in section.tallies}
+            if devices.broken or all(sum(b.size for b in each) < least for each in held.values()):
+                return 0
+            now, found = self._probe.levels_now(), garbage.blocks_in_cycles()
+            # An automatic collection may have come since.
+            sizes = Counter({d: then - now.get(d, 0) for d, then in self._probe.levels().items()})
+            for block in itertools.chain(*held.values()):
+                if not block.in_child and (block.device, block.address) in found:
+                    sizes[block.device] += block.size
+            return max([0, *sizes.values()])
 
     def card_names(self) -> list[str]:
         return [card.name for card in self._cards()]
@@ -147,6 +163,7 @@ class Meter:
         """A wider fixture is set up after its first test has begun, and is older all the same."""
         if self._outermost:
             measurement = self._outermost.measurement
+            measurement.older_by_holder = dict(self.inventory.by_holder)
             measurement.held_before = dict(
                 self.inventory.held + Counter(self._outermost.older_keys_freed())
             )
