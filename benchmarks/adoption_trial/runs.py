@@ -57,9 +57,7 @@ class Runs:
             tests,
             ["-p", "no:gpumem", "-p", "adoption_trial.witness", "--durations=0"],
             launcher=self._simulate,
-            # With no workspaces, torch's peak is that of the test's own blocks.
-            CUBLAS_WORKSPACE_CONFIG=":0:0",
-            CUBLASLT_WORKSPACE_SIZE="0",
+            **witness.NO_WORKSPACES,
             **{witness.FILE_VARIABLE: str(path)},
         )
         return witness.read(path.replace(path.with_suffix(".jsonl")))

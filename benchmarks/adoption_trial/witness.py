@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 
 FILE_VARIABLE = "ADOPTION_WITNESS"
+NO_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":0:0", "CUBLASLT_WORKSPACE_SIZE": "0"}
+"""With these, torch's peak is that of the test's own blocks."""
 KiB, MiB = 2**10, 2**20
 
 _is_pytest = False
@@ -81,6 +83,7 @@ def pytest_collection_finish() -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item):
+    os.environ.update(NO_WORKSPACES)  # diffusers' tests ask for some as they are imported
     gc.freeze()  # or each collection would walk all that is imported
     _reached.clear()
     before = _counters("current")
