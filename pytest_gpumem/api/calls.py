@@ -10,10 +10,11 @@ import pytest
 
 from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
 from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.measure.children.child import KILLED
 
 if TYPE_CHECKING:
     from pytest_gpumem.api.recording import Recording
-    from pytest_gpumem.measure.measurement import Needs
+    from pytest_gpumem.measure.measurement import Measurement, Needs
     from pytest_gpumem.measure.section import OpenSection
 
 
@@ -65,3 +66,11 @@ def measure_call(
             needed = opened.measurement.peak or 0
             opened.measurement.notes.append("out of memory, which the code under test caught")
     return opened, needed
+
+
+def crash_in(measurement: Measurement) -> str | None:
+    """A server that has died uses no memory, so every later call would seem to fit."""
+    for process in measurement.processes:
+        if KILLED in process.notes:
+            return f"process {process.pid} ({process.command}) ended without warning"
+    return None

@@ -12,11 +12,12 @@ import pytest
 
 from pytest_gpumem.api import leaks, levels, profiles, steady
 from pytest_gpumem.api.announcer import Announcer
-from pytest_gpumem.api.calls import call, measure_call
+from pytest_gpumem.api.calls import call, crash_in, measure_call
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search.run import Search, Searcher
 from pytest_gpumem.api.search.space import Space, is_strategy
+from pytest_gpumem.api.search.trials import ALLOWANCES
 from pytest_gpumem.api.sweep import Grid, Point, Sweep, is_axis
 from pytest_gpumem.checks import table
 from pytest_gpumem.checks.failure import Failure, failed
@@ -168,7 +169,7 @@ class GpuMem:
             checks = {name: value for name, value in parsed.items() if value is not None}
             for name in table.inherited(checks):
                 raise KeywordError(f"{name} does not apply: a search's points have no baselines")
-            if not checks.keys() - {"max_undershoot", "max_overshoot"}:
+            if not checks.keys() - ALLOWANCES:
                 raise KeywordError("give an estimate, or a limit such as max_peak, to break")
             varied = Space({k: v for k, v in space.items() if k not in given}, seed)
             name = self._name("search")
@@ -191,6 +192,14 @@ class GpuMem:
             opened, needed = measure_call(self._recording, f"largest[{n}]", Needs(), fn, n)
             peak = opened.measurement.required().peak or 0
             fits, too_large = (n, too_large) if needed is None and peak <= limit else (fits, n)
+            if crash := crash_in(opened.measurement):
+                message = (
+                    f"largest cannot be trusted: {crash} in the call with n={n}.\n"
+                    "Lower `high`, or mend what ended it."
+                )
+                failure = Failure("largest", WHOLE_TEST, message, "peak")
+                self._announcer.require((failed(failure), opened))
+                return fits
             if (kept := _kept(opened.measurement)) > max(MiB, limit // 100):
                 message = (
                     f"largest cannot be trusted: the call with n={n} changed what is held by "

@@ -130,9 +130,19 @@ def test_limits_leftovers_and_running_out(suite):
         def test_runs_out(gpumem):
             gpumem.search(lambda n: alloc(n), max_peak="4 MiB", n=[1, 5, 1 << 20])
 
-        def test_runs_out_within_its_limit(gpumem):
-            found = gpumem.search(lambda n: alloc(n), max_peak=1 << 50, n=[1, 5, 1 << 20])
-            assert [point.out_of_memory for point in found] == [False, True, False]
+        @pytest.mark.parametrize("check", ["max_peak", "max_reserved"])
+        def test_runs_out_within_its_limit(gpumem, check):
+            gpumem.search(lambda n: alloc(n), n=[1, 5, 1 << 20], **{check: 1 << 50})
+
+        def test_crowded_out(gpumem):
+            kept = []
+            size = torch.cuda.mem_get_info()[0] * 2 // 5
+
+            def keep(n):
+                kept.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+            found = gpumem.search(keep, max_peak=size + 16 * MiB, n=[1, 2, 3])
+            assert [point.out_of_memory for point in found] == [False, False, True]
 
         def test_caught(gpumem):
             with pytest.raises(pytest_gpumem.CheckFailed):
@@ -143,6 +153,13 @@ def test_limits_leftovers_and_running_out(suite):
 
         def test_an_error_hides_no_breach(gpumem):
             gpumem.search(lambda a, b: alloc(1 + 8 * a / (a == b)), 2 * MiB, a=[0, 1], b=[0, 1])
+
+        @pytest.mark.parametrize("outcome", ["skip", "xfail"])
+        def test_nor_does_an_outcome(gpumem, outcome):
+            def serve(a, b):
+                return alloc(1 + 8 * a) if a == b else getattr(pytest, outcome)("unsupported")
+
+            gpumem.search(serve, 2 * MiB, a=[0, 1], b=[0, 1])
 
         def test_arguments_are_used_up(gpumem):
             gpumem.search(lambda sizes, seed: alloc(sizes.pop()), MiB, sizes=[[1]], seed=[1, 2])
@@ -158,15 +175,19 @@ def test_limits_leftovers_and_running_out(suite):
         "TestBothSides::test_total[all-7]": ["max_total"],
         "TestBothSides::test_total[last-7]": ["max_total"],
         "test_runs_out": ["max_peak"],
+        "test_runs_out_within_its_limit[max_peak]": ["max_peak"],
+        "test_runs_out_within_its_limit[max_reserved]": ["max_reserved"],
         "test_caught": ["max_peak"],
         "test_an_error_hides_no_breach": ["estimate"],
+        "test_nor_does_an_outcome[skip]": ["estimate"],
+        "test_nor_does_an_outcome[xfail]": ["estimate"],
     }
-    run.assert_outcomes(failed=10, passed=11)
+    run.assert_outcomes(failed=14, passed=11)
     ran_out = message_of(run.tests["test_runs_out"])
-    assert re.search(r"fn\(n=5\)\n.*ran out of memory:\n +fn\(n=1048576\)", ran_out)
+    assert re.search(r"fn\(n=5\)\n.*ran out of memory.*:\n +fn\(n=1048576\)", ran_out)
     assert "raised ZeroDivisionError" in message_of(run.tests["test_an_error_hides_no_breach"])
     assert "no point used the GPU" in str(run.tests["test_idle"]["notes"])
-    assert "at 1 of 3 points" in str(run.tests["test_runs_out_within_its_limit"]["notes"])
+    assert "at 1 of 3 points" in str(run.tests["test_crowded_out"]["notes"])
 
 
 def test_mistakes_are_named(suite):
@@ -300,6 +321,49 @@ def test_a_server_in_a_child_process_with_an_estimate_for_each_card(suite, two_g
         message = message_of(run.tests[f"test_runs_out[{client}]"])
         assert "ran out of memory" in message
         assert "simplest:\n    ask(second=1048576)" in message
+
+
+def test_a_server_that_crashes_does_not_seem_to_fit(suite):
+    suite.write(
+        """
+        import os, sys, torch
+
+        for line in sys.stdin:
+            torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
+            if int(line) > 8:
+                os.abort()
+            print("served", flush=True)
+        """,
+        "server.py",
+        prelude="",
+    )
+    suite.write("""
+        import subprocess, sys
+
+        @pytest.fixture
+        def ask():
+            pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            with subprocess.Popen([sys.executable, "server.py"], **pipes) as server:
+                def ask(n):
+                    if server.poll() is None:
+                        print(n, file=server.stdin, flush=True)
+                        server.stdout.readline() or server.wait()
+
+                ask(1)
+                yield ask
+
+        def test_search(gpumem, ask):
+            gpumem.search(ask, "2 MiB", n=range(1, 9))
+            gpumem.search(ask, "2 MiB", n=range(1, 10))
+
+        def test_largest(gpumem, ask):
+            assert gpumem.largest(ask, "2 MiB", high=8) == 8
+            gpumem.largest(ask, "2 MiB", high=9)
+    """)
+    run = suite.run()
+    run.assert_outcomes(failed=2)
+    assert re.search(r"ask\(n=9\) was not measured: process .* ended without warning", run.text)
+    assert "without warning in the call with n=9" in message_of(run.tests["test_largest"])
 
 
 def test_a_long_search_shows_its_progress(suite, monkeypatch):

@@ -62,8 +62,14 @@ def used():
         {"compilation_config": GRAPHS},
         {"in_process": True, "enforce_eager": True, "quant": "nf4"},
         {"in_process": True, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL", **GRAPHS}},
+        {"in_process": True, "compilation_config": GRAPHS},
     ],
-    ids=["own process, compiled, graphs", "in process, eager, nf4", "in process, graphs"],
+    ids=[
+        "own process, compiled, graphs",
+        "in process, eager, nf4",
+        "in process, graphs",
+        "in process, compiled, graphs",
+    ],
 )
 def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts, options):
     import psutil

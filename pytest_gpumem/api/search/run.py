@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
+import pytest
+
 from pytest_gpumem.api.announcer import Announcer
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
@@ -154,7 +156,10 @@ class Searcher:
             return self._trials.run(arguments)
         except CallFailed as error:
             self._errors.append(str(error))
-            return None
+        except (pytest.skip.Exception, pytest.fail.Exception) as outcome:
+            ended = f"{type(outcome).__name__}: {outcome}"
+            self._errors.append(f"{call_text(self._fn, arguments)} raised {ended}")
+        return None
 
     def _worded(self, failure: Failure, simplest: Trial, worst: Trial, found_at: int) -> Failure:
         summary, _, advice = failure.message.partition("\n")
@@ -218,7 +223,7 @@ def _of_device(measurement: Measurement, figure: str, device: int | None) -> Mea
 
 def _use(point: Point, figure: str) -> str:
     if point.out_of_memory:
-        return f"a need of at least {format_size(point.needed_at_least)}, which ran out of memory"
+        return "an allocation that ran out of memory"
     return f"a {figure} of {format_size(point.measurement.worst(figure))}"
 
 

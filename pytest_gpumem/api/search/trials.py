@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpumem.api import profiles
-from pytest_gpumem.api.calls import measure_call
+from pytest_gpumem.api.calls import crash_in, measure_call
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search.space import call_text, fresh, label_of
 from pytest_gpumem.api.sweep import Point
@@ -17,16 +17,19 @@ from pytest_gpumem.checks.failure import Failure, Findings, failed
 from pytest_gpumem.checks.keywords import resolve_estimate
 from pytest_gpumem.checks.section import Circumstances, Keywords, Section, SectionId
 from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
-from pytest_gpumem.data.figures import FIGURES, PEAKS
-from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
 
+ALLOWANCES = {"max_undershoot", "max_overshoot"}
+"""The keywords that only qualify an estimate, and are no limit by themselves."""
+
 
 class CallFailed(RuntimeError):
-    """The function under search raised. Its own exception is the cause."""
+    """The function under search raised, or a process crashed under it."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,16 @@ class Trials:
         name = recording.unique_name(f"{self._name}[{label}]")
 
         needs = table.needs_of(checks, estimate)
+        left_by_others = max(self._left.values(), default=0)
         opened, needed, size_is_known = self._measure(name, needs, arguments)
         measurement = opened.measurement
         self._set_leftovers_aside(measurement)
         section = Section(SectionId("phase", name), measurement, checks, estimate, needed)
         section = profiles.without_padding(section)
         findings = table.check_keywords(section, self._circumstances)
-        if needed is not None and not size_is_known and not findings.failures:
-            findings = _ran_out_by_an_unknown_amount(section) or findings
+        if needed is not None and not findings.failures:
+            crowded = size_is_known and needed <= left_by_others
+            findings = _crowded_out(section, left_by_others) if crowded else _ran_out(section)
 
         # The search reports a breach once, so the judge is given nothing to hold the point to.
         shown = section.estimate if needed is None else None
@@ -81,6 +86,8 @@ class Trials:
         point = Point(arguments, measurement, section.estimate, needed)
         trial = Trial(point, findings, _score(section), opened if findings.failures else None)
         self.done.append(trial)
+        if not trial.breaks and (crash := crash_in(measurement)):
+            raise CallFailed(f"{call_text(self._fn, arguments)} was not measured: {crash}")
         return trial
 
     def _measure(
@@ -143,14 +150,17 @@ class Trials:
             measurement.notes.append("it kept memory, which does not count for later points")
 
 
-def _ran_out_by_an_unknown_amount(section: Section) -> Findings | None:
-    """A server that answers with an error leaves a low peak, and is the worst case all the same."""
-    limits = ["estimate", *(f"max_{name}" for name in PEAKS)]
-    if not (check := next((name for name in limits if name in section.keywords), None)):
-        return None
+def _crowded_out(section: Section, left_by_others: int) -> Findings:
+    why = f"it ran out of memory, with {format_size(left_by_others)} left by earlier points"
+    return Findings(unchecked=[f"{section.id} was not checked: {why}"])
+
+
+def _ran_out(section: Section) -> Findings:
+    """Nobody knows how far it would have gone, so it is the worst case whatever it had reached."""
+    check = next(name for name in section.keywords if name not in ALLOWANCES)
     message = (
-        f"{section.id} ran out of memory in an allocation of unknown size, so its {check} does "
-        "not cover it.\nHold less at once, or leave this point out."
+        f"{section.id} ran out of memory before it was done, so its {check} does not cover it.\n"
+        "Hold less at once, or leave this point out."
     )
     return failed(Failure(check, section.id, message, "peak"))
 

@@ -111,7 +111,8 @@ def _split(frames: list[Frame], users: set[str]) -> tuple[_Line | None, _Line | 
     library, is_torch = None, True
     for frame in frames:
         owner = owner_of(frame["filename"])
-        if owner in users:
+        # A tensor subclass passes every call through this hook, so its caller says more.
+        if owner in users and frame["name"] != "__torch_function__":
             return _line(frame), library
         # A model's line says more than the torch function that it called. An optimizer's own
         # line says more than the trainer that stepped it.

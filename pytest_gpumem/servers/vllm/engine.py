@@ -25,8 +25,8 @@ running: list[LLM] = []
 @contextlib.contextmanager
 def start(
     model: ModelSpec,
-    *,
     quant: QuantSpec = None,
+    *,
     in_process: bool | None = None,
     **engine_arguments: Any,
 ) -> Iterator[LLM]:
@@ -74,6 +74,9 @@ def _end(llm: LLM, children: set[int]) -> None:
 
     running.remove(llm)
     with processes.ending(children):
+        # In this process, a compiler's hook holds the weights. 0.33 loses track of it in shutdown.
+        if remove_hooks := getattr(read(llm, "llm_engine"), "_finalizer", None):
+            remove_hooks()
         read(llm, "llm_engine.engine_core.shutdown")()
     # The caller's variable outlives the block, and must not keep the engine's tensors.
     vars(llm).clear()

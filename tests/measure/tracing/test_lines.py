@@ -232,6 +232,23 @@ def test_an_installed_packages_lines_are_named_once_it_is_own_code(suite, monkey
     misspelt.stdout.fnmatch_lines(["*gpumem_own_code*'enigne'*cannot be imported*"])
 
 
+def test_a_tensor_subclass_does_not_take_its_callers_lines(suite):
+    suite.write("""
+        class Weight(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                return super().__torch_function__(func, types, args, kwargs)
+
+        @pytest.mark.gpumem
+        def test_it():
+            weight = alloc(1).as_subclass(Weight)
+            weight.repeat(4)
+    """)
+    largest, _ = suite.run(TRACE).tests["test_it"]["trace"]["peak"]
+    assert largest["code"] == "weight.repeat(4)"
+    assert largest["library"].endswith("in __torch_function__")
+
+
 def test_a_forked_server_is_not_laid_at_the_line_that_started_it(suite):
     suite.write("""
         from concurrent.futures import ProcessPoolExecutor
