@@ -1,5 +1,6 @@
 """`start` on the real engine. `make vllm` runs these; without vLLM they are skipped."""
 
+import gc
 import importlib.util
 import os
 import socket
@@ -92,4 +93,7 @@ def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts
 
     assert not list(filter(psutil.pid_exists, engines))
     assert used() - before <= (64 * MiB if in_process else 0)  # cuBLAS's and vLLM's lazy buffers
+    kept = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
+    assert not [each.shape for each in kept if type(each.data) is torch.Tensor and each.is_cuda]
+    assert not [each for each in gc.get_objects() if type(each) is torch.cuda.CUDAGraph]
     assert contacts.read_text() == ""

@@ -14,6 +14,7 @@ from pytest_gpumem.models.extras import require
 from pytest_gpumem.models.quants import QuantSpec, check_quant
 from pytest_gpumem.servers.vllm import environment, processes, worker
 from pytest_gpumem.servers.vllm.checkpoint import write_model
+from pytest_gpumem.servers.vllm.compiled import Compiled
 from pytest_gpumem.servers.vllm.internals import read
 
 if TYPE_CHECKING:
@@ -47,14 +48,16 @@ def start(
 
         users = arguments.get("worker_extension_cls")
         arguments["worker_extension_cls"] = worker.extension_name(users)
-        others = processes.children()
+        others, compiled_earlier = processes.children(), Compiled.so_far()
         try:
             with environment.starting(in_process):
                 llm = LLM(**arguments)
         except BaseException:
             processes.kill(processes.children() - others)
             raise
-        stack.callback(_end, llm, processes.children() - others)
+        stack.callback(
+            _end, llm, processes.children() - others, Compiled.so_far().since(compiled_earlier)
+        )
         running.append(llm)
         yield llm
 
@@ -69,7 +72,7 @@ def _require_gpu() -> None:
         )
 
 
-def _end(llm: LLM, children: set[int]) -> None:
+def _end(llm: LLM, children: set[int], compiled: Compiled) -> None:
     import torch
 
     running.remove(llm)
@@ -80,6 +83,7 @@ def _end(llm: LLM, children: set[int]) -> None:
         read(llm, "llm_engine.engine_core.shutdown")()
     # The caller's variable outlives the block, and must not keep the engine's tensors.
     vars(llm).clear()
+    compiled.drop()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
