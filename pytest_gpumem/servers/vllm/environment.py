@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from pytest_gpumem import simulator
 from pytest_gpumem.startup import patches
@@ -53,6 +55,7 @@ def running() -> Iterator[None]:
 def starting(in_process: bool | None) -> Iterator[None]:
     """While one engine starts. What vLLM itself sets meanwhile is undone with `running`."""
     before = dict(os.environ)
+    _log_errors_as_text()
     if in_process is not None:
         patches.VLLM_STARTING.set_variable("VLLM_ENABLE_V1_MULTIPROCESSING", f"{not in_process:d}")
     try:
@@ -74,6 +77,24 @@ def _compile_in_process() -> None:
         functools.partial(setattr, inductor, "compile_threads", inductor.compile_threads)
     )
     inductor.compile_threads = 1
+
+
+def _log_errors_as_text() -> None:
+    """pytest keeps a test's log records, and a logged error's traceback leads to the weights."""
+    make = logging.getLogRecordFactory()
+
+    def make_plain(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        if str(record.name).startswith("vllm"):
+            if any(isinstance(each, BaseException) for each in record.args or ()):
+                record.msg, record.args = record.getMessage(), None
+            if record.exc_info:
+                record.exc_text = logging.Formatter().formatException(record.exc_info)
+                record.exc_info = None
+        return record
+
+    patches.VLLM_STARTING.on_undo(functools.partial(logging.setLogRecordFactory, make))
+    logging.setLogRecordFactory(make_plain)
 
 
 def _put_back(values: dict[str, str | None]) -> None:
