@@ -57,10 +57,12 @@ def test_prompt_logprobs(llm, serve, gpumem, known_shortfall):
 
 @FAULTY
 def test_any_request(llm, serve, gpumem, known_shortfall):
+    # 0.36 keeps a split prompt's scores on the card while the next full batch runs.
+    scores_of_one_batch = 8192 * 24
     gpumem.search(
         serve,
         estimate=vllm.estimate(llm),
-        max_undershoot=known_shortfall,
+        max_undershoot=known_shortfall if OLD else scores_of_one_batch,
         runs=20,
         tokens=range(1, LONGEST + 1),
         n=[1, 4],

@@ -318,5 +318,5 @@ VLLM_RUNNING = Patch(
 )
 """Inside `servers.vllm.start`, vLLM stays off the network, and its workers give their profiles."""
 
-VLLM_STARTING = Patch("$VLLM_ENABLE_V1_MULTIPROCESSING", "logging.setLogRecordFactory")
+VLLM_STARTING = Patch("$VLLM_ENABLE_V1_MULTIPROCESSING", "logging.Logger.makeRecord")
 """vLLM learns where its engine runs, and its log records keep no tensor alive."""

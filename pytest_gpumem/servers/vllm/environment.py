@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_gpumem import simulator
@@ -55,7 +55,7 @@ def running() -> Iterator[None]:
 def starting(in_process: bool | None) -> Iterator[None]:
     """While one engine starts. What vLLM itself sets meanwhile is undone with `running`."""
     before = dict(os.environ)
-    _log_errors_as_text()
+    patches.VLLM_STARTING.wrap(logging.Logger, "makeRecord", _with_errors_as_text)
     if in_process is not None:
         patches.VLLM_STARTING.set_variable("VLLM_ENABLE_V1_MULTIPROCESSING", f"{not in_process:d}")
     try:
@@ -79,22 +79,18 @@ def _compile_in_process() -> None:
     inductor.compile_threads = 1
 
 
-def _log_errors_as_text() -> None:
+def _with_errors_as_text(
+    make_record: Callable[..., logging.LogRecord], *args: Any, **kwargs: Any
+) -> logging.LogRecord:
     """pytest keeps a test's log records, and a logged error's traceback leads to the weights."""
-    make = logging.getLogRecordFactory()
-
-    def make_plain(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        if str(record.name).startswith("vllm"):
-            if any(isinstance(each, BaseException) for each in record.args or ()):
-                record.msg, record.args = record.getMessage(), None
-            if record.exc_info:
-                record.exc_text = logging.Formatter().formatException(record.exc_info)
-                record.exc_info = None
-        return record
-
-    patches.VLLM_STARTING.on_undo(functools.partial(logging.setLogRecordFactory, make))
-    logging.setLogRecordFactory(make_plain)
+    record = make_record(*args, **kwargs)
+    if record.name.startswith("vllm"):
+        if any(isinstance(each, BaseException) for each in record.args or ()):
+            record.msg, record.args = record.getMessage(), None
+        if record.exc_info:
+            record.exc_text = logging.Formatter().formatException(record.exc_info)
+            record.exc_info = None
+    return record
 
 
 def _put_back(values: dict[str, str | None]) -> None:
