@@ -64,6 +64,7 @@ def keep_installed_modules():
 def suite(pytester, monkeypatch):
     """A user's project in a temporary folder."""
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # Lightning sets it for good
     # Tests rewrite a module within a second, which its cached bytecode would not notice.
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

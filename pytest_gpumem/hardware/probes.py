@@ -150,7 +150,9 @@ def child_started_by(method: str, lab: Lab) -> Finding:
 def busy_child(lab: Lab) -> Finding:
     test = lab.passing("case_children.py::test_busy").test
     # At least: a workspace that could not be freed at a boundary may add to the peak.
-    right = (test["peak"] or 0) >= 48 * MiB and test["residual"] == 0
+    # Where its size is round, as on an H100, it also cannot be told from a leak.
+    is_marked = any("a tensor or a cuBLAS" in note for note in test["notes"])
+    right = (test["peak"] or 0) >= 48 * MiB and test["residual"] == (None if is_marked else 0)
     seen = f"it multiplied rightly through two boundaries; {describe(gated_figures(test))}"
     return Finding(ok_if(right), seen, notes=test["notes"])
 

@@ -128,8 +128,9 @@ def test_an_older_torch_gives_right_figures(suite):
         )
         history._OPTIONS = set()
         torch.cuda.init()
-        name = torch.cuda.get_device_name()
-        torch.cuda._get_device_properties = lambda index: types.SimpleNamespace(name=name)
+        card = torch.cuda.get_device_properties(0)
+        card = types.SimpleNamespace(name=card.name, total_memory=card.total_memory)
+        torch.cuda._get_device_properties = lambda index: card
     """
     suite.write(older, "conftest.py", prelude="")
     suite.write("""

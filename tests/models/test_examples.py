@@ -16,7 +16,7 @@ from pytest_gpumem import models, simulator
 ROOT = Path(__file__).parents[2]
 # `make demo` gates the one example that needs a download.
 COMMAND = (
-    "pytest examples --ignore=examples/test_distilgpt2.py "
+    "pytest examples --ignore=examples/test_distilgpt2.py --ignore=examples/vllm "
     "--gpumem-simulate=a100-40gb:8 --gpumem-strict"
 )
 
@@ -88,7 +88,8 @@ def test_each_fault_fails_its_check_and_its_mend_passes(tests, name, check):
     ],
 )
 def test_the_first_site_named_is_the_faulty_line(tests, name):
-    _, _, site, code, *_ = tests[name]["failures"][0]["message"].splitlines()
+    message = tests[name]["failures"][0]["message"]
+    _, _, site, code, *_ = message[max(message.find("\nAt these lines:"), 0) :].splitlines()
     assert tests[name]["path"] in site
     assert code.endswith("# the fault")
 

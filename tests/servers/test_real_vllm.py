@@ -12,7 +12,9 @@ from support import MiB
 
 from pytest_gpumem.servers import vllm
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make vllm`")
+# Not a skipif: merely collecting a marked test makes this run track every other test's children.
+if not importlib.util.find_spec("vllm"):
+    pytest.skip("run `make vllm`", allow_module_level=True)
 
 SMALL = {
     "model_type": "llama",

@@ -360,7 +360,8 @@ def test_a_line_that_grew_on_two_cards_says_so(suite, two_gpus):
 
 def hints_shown(run):
     """Those in each test's own failure, by the test's name."""
-    _, *parts = re.split(r"^_+ (test_\S+) _+$", run.text, flags=re.MULTILINE)
+    failures = run.text.partition("short test summary info")[0]  # where CI is set, it repeats them
+    _, *parts = re.split(r"^_+ (test_\S+) _+$", failures, flags=re.MULTILINE)
     texts = zip(parts[::2], parts[1::2], strict=True)
     return {name: " ".join(re.findall(r"Hint: .*", text)) for name, text in texts}
 

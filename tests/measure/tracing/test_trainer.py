@@ -38,7 +38,6 @@ SUITE = """
             per_device_train_batch_size=1,
             per_device_eval_batch_size=2,
             gradient_checkpointing=planted != "checkpointing off",
-            prediction_loss_only=planted != "logits kept",
             use_cache=config.use_cache,
             report_to=[],
             save_strategy="no",
@@ -46,6 +45,8 @@ SUITE = """
         )
         trainer = Trainer(model, arguments, train_dataset=samples * 2, optimizers=(optimizer, None))
         trainer.train()
+        if planted == "logits kept":  # Trainer gathers them on the card for any metric
+            trainer.compute_metrics = lambda predictions: {}
         trainer.evaluate(samples * 14)
 
     @pytest.mark.gpumem

@@ -232,7 +232,8 @@ def test_each_way_of_reading_an_unknown_value_is_reported_and_sees_zeros():
         torch.full((4,), 9.0, device="cuda")  # leave something else in the memory
         start = events.checkpoint()
         x = unknown()
-        assert events.since(start) == events.Activity(True, False, ("values skipped",))
+        made = events.since(start)
+        assert made == events.Activity(True, False, ("values skipped",), made.places)
         assert read(x) == expected
         assert events.since(start).read_skipped_value
 
