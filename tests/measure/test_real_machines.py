@@ -126,7 +126,7 @@ def test_an_older_torch_gives_right_figures(suite):
         history._record = lambda enabled, context, stacks, max_entries: record(
             enabled, context, stacks, max_entries
         )
-        history._OPTIONS = set()
+        history._OPTIONS, history.HAS_PINNED = set(), False
         torch.cuda.init()
         card = torch.cuda.get_device_properties(0)
         card = types.SimpleNamespace(name=card.name, total_memory=card.total_memory)
