@@ -187,7 +187,8 @@ def test_the_collector_runs_only_when_the_level_has_moved_and_is_left_as_found(s
             assert len(set(collections)) == 1
             assert gc.get_threshold() == THRESHOLDS
     """)
-    suite.run().assert_outcomes(passed=4)
+    # On an empty card: older memory could hide garbage, so that would be looked for.
+    suite.run_fresh(*fresh_gpu()).assert_outcomes(passed=4)
 
 
 def test_a_limit_on_reserved_empties_the_cache_first(suite):

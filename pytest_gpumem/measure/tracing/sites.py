@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def largest_sites(blocks: Mapping[int, Iterable[Event]], project: Project) -> li
     users = {USER, *project.own_code}
     for device, events in blocks.items():
         for event in events:
-            line, library, backward = _attribute(event, users)
+            line, library, backward = _attribute(event, users, project.root)
             origin = _Origin(device, line, backward)
             routes[origin][library, part_of(event)[0]] += event["size"]
             counts[origin] += 1
@@ -93,10 +93,10 @@ def _describe(library: _Line, root: Path) -> str:
     return f"{short_path(library.filename, root)}:{library.line} in {library.function}"
 
 
-def _attribute(event: Event, users: set[str]) -> tuple[_Line, _Line | None, bool]:
+def _attribute(event: Event, users: set[str], root: Path) -> tuple[_Line, _Line | None, bool]:
     if "workspace" in event:
         return _WORKSPACE, None, False
-    own, library = _split(event.get("frames", []), users)
+    own, library = _split(_not_from_elsewhere(event.get("frames", []), root), users)
     if own is None and "caller" in event:
         own, calling_library = _split(event["caller"], users)
         return own or calling_library or _NOWHERE, library, True
@@ -106,7 +106,17 @@ def _attribute(event: Event, users: set[str]) -> tuple[_Line, _Line | None, bool
     return library or next(map(_line, typed), _NOWHERE), None, False  # as with python -c
 
 
-def _split(frames: list[Frame], users: set[str]) -> tuple[_Line | None, _Line | None]:
+def _not_from_elsewhere(frames: list[Frame], root: Path) -> Iterator[Frame]:
+    """Inductor makes up a frame for the line that it compiled, and caches it for any checkout."""
+    inner: str | None = None
+    for frame in frames:
+        owner = owner_of(filename := frame["filename"])
+        if (inner, owner) != (COMPILED, USER) or Path(filename).is_relative_to(root):
+            yield frame
+        inner = owner
+
+
+def _split(frames: Iterable[Frame], users: set[str]) -> tuple[_Line | None, _Line | None]:
     """The user's innermost frame, and the library frame that it led to."""
     library, is_torch = None, True
     for frame in frames:

@@ -200,8 +200,11 @@ def test_compiled_code_keeps_its_graphs_and_its_figures_and_names_the_users_line
         }
 
 
-def test_inductors_files_are_never_named(suite):
+@pytest.mark.parametrize("checkout", ["one", "another that shares its cache"])
+def test_inductors_files_are_never_named(suite, checkout):
     suite.write("""
+        torch._dynamo.reset()
+
         def double(x):
             return x * 2
 
