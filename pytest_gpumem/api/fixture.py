@@ -185,6 +185,11 @@ class GpuMem:
             parse_keywords({"high": high}, {"high": lambda n: parse_count(n, least=low)})
         self._recording.suspect_garbage()
 
+        def fail(message: str, figure: str) -> None:
+            __tracebackhide__ = True
+            failure = Failure("largest", WHOLE_TEST, message, figure)
+            self._announcer.require((failed(failure), opened))
+
         fits, too_large = low - 1, high + 1
         while too_large - fits > 1:
             n = (fits + too_large) // 2
@@ -197,8 +202,7 @@ class GpuMem:
                     f"largest cannot be trusted: {crash} in the call with n={n}.\n"
                     "Lower `high`, or mend what ended it."
                 )
-                failure = Failure("largest", WHOLE_TEST, message, "peak")
-                self._announcer.require((failed(failure), opened))
+                fail(message, "peak")
                 return fits
             if (kept := _kept(opened.measurement)) > max(MiB, limit // 100):
                 message = (
@@ -206,8 +210,7 @@ class GpuMem:
                     f"{format_size(kept)}, so each peak depends on the calls before it.\n"
                     "Have the function build and drop all that it uses, or call it once first."
                 )
-                failure = Failure("largest", WHOLE_TEST, message, "residual")
-                self._announcer.require((failed(failure), opened))
+                fail(message, "residual")
                 return fits
         if fits < low:
             outcome = f"peaks at {format_exact(peak)}" if needed is None else "runs out of memory"
@@ -215,8 +218,7 @@ class GpuMem:
                 f"nothing fits the budget of {format_exact(limit)}: even n={low} {outcome}.\n"
                 "Lower `low`, or raise the budget."
             )
-            failure = Failure("largest", WHOLE_TEST, message, "peak")
-            self._announcer.require((failed(failure), opened))
+            fail(message, "peak")
         return fits
 
     @contextlib.contextmanager

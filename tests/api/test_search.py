@@ -184,7 +184,7 @@ def test_limits_leftovers_and_running_out(suite):
     }
     run.assert_outcomes(failed=14, passed=11)
     ran_out = message_of(run.tests["test_runs_out"])
-    assert re.search(r"fn\(n=5\)\n.*ran out of memory.*:\n +fn\(n=1048576\)", ran_out)
+    assert re.search(r"fn\(n=5\)\n.*ran out of memory:\n +fn\(n=1048576\)", ran_out)
     assert "raised ZeroDivisionError" in message_of(run.tests["test_an_error_hides_no_breach"])
     assert "no point used the GPU" in str(run.tests["test_idle"]["notes"])
     assert "at 1 of 3 points" in str(run.tests["test_crowded_out"]["notes"])

@@ -234,6 +234,7 @@ def test_each_way_of_reading_an_unknown_value_is_reported_and_sees_zeros():
         x = unknown()
         made = events.since(start)
         assert made == events.Activity(True, False, ("values skipped",), made.places)
+        assert "test_limit.py:" in made.places["values skipped"]
         assert read(x) == expected
         assert events.since(start).read_skipped_value
 
