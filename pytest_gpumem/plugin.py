@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpumem.baselines.project import Projects
 from pytest_gpumem.config import collection, marker, options
 from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.hooks import imports, specs
@@ -63,6 +64,8 @@ def pytest_make_collect_report(
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
+    if _has_baselines(config):  # before -m picks by markers
+        _wiring(config).mark_recorded(items)
     yield  # other plugins add markers here
     if measured := list(filter(marker.is_measured, items)):
         _wiring(config).add_tests(measured, items)
@@ -99,7 +102,7 @@ def _precede_torch(config: pytest.Config, parsed: object) -> None:
 def _has_work_whatever_is_collected(config: pytest.Config) -> bool:
     settings = config.stash[settings_key]
     return bool(
-        settings.strict
+        (settings.strict and not settings.strict_by_ci)
         or settings.update_baselines
         or settings.prune_baselines
         or settings.share_gpus
@@ -109,6 +112,14 @@ def _has_work_whatever_is_collected(config: pytest.Config) -> bool:
         # As it is in a simulated run, and in an isolated test's process.
         or "pytest_gpumem.simulator" in sys.modules
     )
+
+
+def _has_baselines(config: pytest.Config) -> bool:
+    if _wiring_key in config.stash:  # a remote worker's come from the controller
+        return True
+    projects = Projects(config.rootpath, config.stash[settings_key].baselines, bool(config.inipath))
+    collectors = config.stash.get(collection.members_key, {})
+    return any(project.has_baselines for project in set(map(projects.of, collectors)))
 
 
 def _wiring(config: pytest.Config) -> Wiring:

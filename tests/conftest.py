@@ -60,6 +60,14 @@ def keep_installed_modules():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def outside_ci():
+    """CI would make every run that a test starts strict."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CI", raising=False)
+        yield
+
+
 @pytest.fixture
 def suite(pytester, monkeypatch):
     """A user's project in a temporary folder."""

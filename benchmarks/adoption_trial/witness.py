@@ -42,7 +42,7 @@ class Seen:
             size - before[card] > max(floor, before[card] * 0.02)
             for now, before, floor in (
                 (self.peak, clean.peak, 64 * KiB),
-                (self.residual, clean.residual, MiB),
+                (self.residual, clean.residual, 64 * KiB),
             )
             for card, size in now.items()
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_gpumem import simulator
@@ -14,7 +15,9 @@ from pytest_gpumem.checks.section import WHOLE_TEST
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.data.errors import CheckFailed
 from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import OUT_OF_MEMORY
+from pytest_gpumem.judge.examination import Examination
 from pytest_gpumem.judge.explain import (
     explained,
     hints_of,
@@ -22,9 +25,25 @@ from pytest_gpumem.judge.explain import (
     notable_part,
     with_waiting_garbage,
 )
+from pytest_gpumem.report.markup import some_of
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
+
+
+def in_words(failures: Sequence[Failure], hints: Iterable[Note]) -> str:
+    """Rises come first. A rise that shows in a phase and again in its test is told once."""
+    changes: dict[object, list[Failure]] = {}
+    for number, failure in enumerate(sorted(failures, key=lambda each: not each.is_a_rise)):
+        rise = failure.figure, failure.device, failure.cause.fields.get("excess")
+        changes.setdefault(rise if failure.code == "rose" else number, []).append(failure)
+    paragraphs = []
+    for alike in changes.values():
+        first, *echoes = sorted(alike, key=lambda failure: failure.section == WHOLE_TEST)
+        also = f"It rose as much in {some_of([str(each.section) for each in echoes])}."
+        paragraphs.append(replace(first, details=(*first.details, *[also] * bool(echoes))).message)
+    lines = ["\n\n".join(paragraphs), *(f"Hint: {hint}." for hint in dict.fromkeys(hints))]
+    return "\n".join(lines)
 
 
 class Announcer:
@@ -32,6 +51,8 @@ class Announcer:
         self._recording = recording
         self._settings = settings
         self._raised: set[Failure] = set()
+        self.examination: Examination | None = None
+        """The latest, once the test's body has ended."""
 
     def require(self, *results: tuple[Findings, OpenSection]) -> None:
         """Record an assertion's findings, each with the section behind it, and stop the test if
@@ -63,14 +84,16 @@ class Announcer:
             so_far = whole.measurement
             least = notable_part(so_far) - (so_far.collected or 0)
             waiting = recording.meter.awaiting_collection(whole, least)
+            examined = self.examination.sections.get(WHOLE_TEST) if self.examination else None
+            record = examined.record if examined else None
             failures = [
-                with_waiting_garbage(f, so_far, waiting) if f in high else f for f in failures
+                with_waiting_garbage(f, so_far, waiting, record) if f in high else f
+                for f in failures
             ]
         return self._words(failures)
 
     def _words(self, failures: Sequence[Failure]) -> str:
-        lines = ["\n\n".join(failure.message for failure in failures)]
-        lines += [f"Hint: {hint}." for hint in hints_of(failures, self._recording.attempt)]
+        lines = [in_words(failures, hints_of(failures, self._recording.attempt))]
         has_lines = any(failure.figure and FIGURES[failure.figure].sites for failure in failures)
         if has_lines and not self._settings.trace:
             lines.append(f"To see which lines hold the memory: {self._rerun_with_trace()}")

@@ -12,7 +12,9 @@ import pytest
 
 from pytest_gpumem.api import leaks, levels, profiles, steady
 from pytest_gpumem.api.announcer import Announcer
-from pytest_gpumem.api.calls import call, crash_in, measure_call
+from pytest_gpumem.api.calls import call, measure_call
+from pytest_gpumem.api.kept import count_replacements
+from pytest_gpumem.api.largest import Bisection
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search.run import Search, Searcher
@@ -20,7 +22,6 @@ from pytest_gpumem.api.search.space import Space, is_strategy
 from pytest_gpumem.api.search.trials import ALLOWANCES
 from pytest_gpumem.api.sweep import Grid, Point, Sweep, is_axis
 from pytest_gpumem.checks import table
-from pytest_gpumem.checks.failure import Failure, failed
 from pytest_gpumem.checks.keywords import (
     EstimateSource,
     KeywordError,
@@ -33,7 +34,8 @@ from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Keywords, Se
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.notes import Note
-from pytest_gpumem.data.sizes import MiB, Size, format_exact, parse_size
+from pytest_gpumem.data.sizes import MiB, Size, parse_size
+from pytest_gpumem.measure.ledger.blocks import Block
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
@@ -85,7 +87,7 @@ class GpuMem:
     ) -> int:
         """Fail if memory grows from call to call. Return the bytes that are kept but bounded.
 
-        Growth in "reserved" or "collected" is a note, and a failure if `also_gate` names it.
+        Growth in "reserved", or by under 1 MiB in "collected", fails only if `also_gate` names it.
         """
         __tracebackhide__ = True
         with _usage("gpumem.assert_no_leak"):
@@ -101,7 +103,7 @@ class GpuMem:
         """Fail if memory grows from step to step of a loop in the block, such as `trainer.fit()`.
 
         A step is an optimizer's, or a call of the value's `step()`. It needs `warmup` and 8 more.
-        Growth in "reserved" or "collected" is a note, and a failure if `also_gate` names it.
+        Growth in "reserved", or by under 1 MiB in "collected", fails only if `also_gate` names it.
         """
         __tracebackhide__ = True
         with _usage("gpumem.assert_steady"):
@@ -129,7 +131,7 @@ class GpuMem:
             }
         name = self._name("sweep")
         recording.suspect_garbage()
-        measured = {}
+        measured, left = {}, set[Block]()
         for number, (at, expected) in enumerate(estimates.items(), start=1):
             label, arguments = f"{name}[{grid.label(at)}]", grid.arguments(at)
             self._progress.show(f"{label}, point {number} of {len(estimates)}")
@@ -137,6 +139,8 @@ class GpuMem:
                 recording, label, table.needs_of(checks, expected), fn, **arguments
             )
             measurement = opened.measurement
+            count_replacements(measurement, left)
+            left.update(measurement.blocks_left())
             if (kept := _kept(measurement)) > MiB:
                 measurement.coded_notes.append(Note("point_kept_memory", size=kept))
             measured[at] = Point(arguments, measurement, expected, needed), opened
@@ -175,37 +179,20 @@ class GpuMem:
             searcher = Searcher(name, fn, varied, checks, self._recording, self._progress)
             return searcher.run(runs, seed, self._announcer)
 
-    def largest(self, fn: Callable[[int], object], budget: Size, low: int = 1, *, high: int) -> int:
-        """The largest `n` from `low` to `high` for which `fn(n)` peaks within `budget`."""
+    def largest(
+        self, fn: Callable[[int], object], budget: Size | None = None, low: int = 1, *, high: int
+    ) -> int:
+        """The largest `n` from `low` to `high` for which `fn(n)` fits `budget`, or else the card.
+
+        A budget counts all that the test and its fixtures hold. `fn(low)` runs first, to warm up.
+        """
         __tracebackhide__ = True
         with _usage("gpumem.largest"):
             limit = parse_keywords({"budget": budget}, {"budget": parse_size})["budget"]
             parse_keywords({"low": low}, {"low": lambda n: parse_count(n, least=0)})
             parse_keywords({"high": high}, {"high": lambda n: parse_count(n, least=low)})
-        self._recording.suspect_garbage()
-
-        def fail(cause: Note, figure: str) -> None:
-            __tracebackhide__ = True
-            failure = Failure("largest", WHOLE_TEST, cause, figure)
-            self._announcer.require((failed(failure), opened))
-
-        fits, too_large = low - 1, high + 1
-        while too_large - fits > 1:
-            n = (fits + too_large) // 2
-            self._progress.show(f"largest, trying {n}")
-            opened, needed = measure_call(self._recording, f"largest[{n}]", Needs(), fn, n)
-            peak = opened.measurement.required().peak or 0
-            fits, too_large = (n, too_large) if needed is None and peak <= limit else (fits, n)
-            if crash := crash_in(opened.measurement):
-                fail(Note("largest_crashed", crash=crash, n=n), "peak")
-                return fits
-            if (kept := _kept(opened.measurement)) > max(MiB, limit // 100):
-                fail(Note("largest_kept_memory", n=n, size=kept), "residual")
-                return fits
-        if fits < low:
-            outcome = f"peaks at {format_exact(peak)}" if needed is None else "runs out of memory"
-            fail(Note("nothing_fits", budget=limit, n=low, outcome=outcome), "peak")
-        return fits
+        bisection = Bisection(fn, limit, self._recording, self._progress)
+        return bisection.largest(low, high, self._announcer)
 
     @contextlib.contextmanager
     def _phase(

@@ -12,6 +12,7 @@ from pytest_gpumem.api.levels import (
     ALWAYS,
     NON_TORCH,
     Gauge,
+    Growth,
     Series,
     add_reading,
     findings_of,
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 _WINDOWS_WHEN_NOISY = 4
 _WINDOWS_WHILE_LOADING = 8
+_WINDOWS_FOR_A_RARE_LEAK = 4
+_ROUNDS_FOR_A_RARE_LEAK = 2
 
 
 def assert_no_leak(
@@ -53,14 +56,15 @@ def assert_no_leak(
 
     amounts = {gauge: _amount(gauge, series[gauge], warmup) for gauge in grown}
     let_go = [
-        Note("freed_in_between", what=g, amount=amounts.pop(g))
+        Note("freed_in_between", what=g, amount=amounts.pop(g).in_words)
         for g in grown
         if turnover.lets_go(g)
     ]
     resized = {gauge for gauge in amounts if turnover.only_resizes(gauge, series)}
     for gauge, trend in turnover.growing_blocks().items():
         if gauge not in amounts:
-            amounts[gauge] = f"{gauge.rate(trend.per_reading)} per call, after {warmup} to warm up"
+            words = f"{gauge.rate(trend.per_reading)} per call, after {warmup} to warm up"
+            amounts[gauge] = Growth(trend.per_reading, words)
             resized.add(gauge)
     findings = findings_of(amounts, within, also_gate, counted.measurement, "call", resized)
     findings = replace(findings, notes=[*findings.notes, *let_go])
@@ -120,9 +124,21 @@ def _growing(
             break
         repeat(window)
 
+    # One rise may be the first of a leak on every tenth call.
+    is_leak = growth.grows_again if paused else lambda levels, _: growth.keeps_growing(levels)
+    is_settled = noisy or loading or any(is_leak(each, repeats) for each in deciding())
+    rare = [] if is_settled else [each for each in deciding() if growth.rises_in(each)]
+    for _ in range(_ROUNDS_FOR_A_RARE_LEAK if rare else 0):
+        before = sum(map(growth.rises_in, rare))
+        repeat(_WINDOWS_FOR_A_RARE_LEAK * window)
+        if sum(map(growth.rises_in, rare)) == before or any(map(growth.staircase_in, rare)):
+            break
+
     def grows(levels: list[int]) -> bool:
         if any(levels is each for each in loading):
             return not rested(levels)
+        if rare and any(levels is each for each in deciding()):
+            return growth.staircase_in(levels) is not None
         if is_noisy(levels):
             return len(levels) > 2 * window and growth.outgrows_its_noise(levels, window)
         if paused and growth.may_only_pause(levels[: repeats + 1]):
@@ -132,9 +148,10 @@ def _growing(
     return series, [gauge for gauge, levels in series.items() if grows(levels)]
 
 
-def _amount(gauge: Gauge, levels: list[int], warmup: int) -> str:
+def _amount(gauge: Gauge, levels: list[int], warmup: int) -> Growth:
     calls, rise = len(levels) - 1, levels[-1] - levels[0]
-    return (
+    return Growth(
+        rise / calls,
         f"{gauge.rate(rise / calls)} per call: {gauge.exact(rise)} over {calls} calls, "
-        f"after {warmup} to warm up"
+        f"after {warmup} to warm up",
     )

@@ -9,7 +9,7 @@ from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import SectionId
 from pytest_gpumem.data.figures import FIGURES, Level
 from pytest_gpumem.data.notes import Note
-from pytest_gpumem.data.sizes import format_exact, format_size
+from pytest_gpumem.data.sizes import MiB, format_exact, format_size
 from pytest_gpumem.judge.explain import first_line_behind
 from pytest_gpumem.measure.ledger.cut import HOST
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -31,6 +31,12 @@ class Watched(NamedTuple):
 def _level(level: Level, figure: str | None = None) -> Callable[[OpenSection, int], int | None]:
     """Reads where `level` stands, unless `figure` is unknown."""
     return lambda section, d: None if figure in section.unknown else section.totals[d][level].change
+
+
+def _in_cycles(section: OpenSection, device: int) -> int:
+    """What was lent to another process does not pile up: torch frees it as it lends the next."""
+    step = section.totals[device]
+    return step["collected"].change - step["lent"].change
 
 
 MEMORY = Watched("memory", "residual", _level("requested"))
@@ -55,11 +61,13 @@ _RESERVED = Watched(
 _CYCLES = Watched(
     "memory in reference cycles",
     "collected",
-    _level("collected"),
+    _in_cycles,
     "Only the garbage collector frees it, at no set time. Break the cycle.",
 )
 ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _MANAGED, _WORKSPACES)
 _ON_REQUEST = (_RESERVED, _CYCLES)
+# For each call. The collector comes long before less than this could add up to much.
+_NOTABLE_IN_CYCLES = MiB
 MAY_ALSO_GATE = tuple(each.figure for each in _ON_REQUEST)
 
 # The two can make the very same allocations.
@@ -90,11 +98,16 @@ class Gauge(NamedTuple):
         return f"{amount:,}" if self.watched is BLOCKS else format_exact(amount)
 
 
+class Growth(NamedTuple):
+    per_reading: float
+    in_words: str
+
+
 Series = dict[Gauge, list[int]]
 
 
 def needs_of(also_gate: Collection[str]) -> Needs:
-    # What earlier tests have cached would hide growth in reserved memory.
+    # What the test has cached so far would hide growth in reserved memory.
     return Needs(non_torch=True, empty_cache="reserved" in also_gate, residual_limit=0)
 
 
@@ -109,7 +122,7 @@ def add_reading(series: Series, section: OpenSection) -> None:
 
 
 def findings_of(
-    growth: Mapping[Gauge, str],
+    growth: Mapping[Gauge, Growth],
     within: SectionId,
     also_gate: Collection[str],
     measurement: Measurement,
@@ -120,14 +133,15 @@ def findings_of(
     `resized` do so in no more blocks."""
     leaking = {device for watched, device in growth if watched in ALWAYS}
     failures, notes = [], []
-    for gauge, amount in growth.items():
+    for gauge, (rate, amount) in growth.items():
         watched, device = gauge
         if watched is _RESERVED and device in leaking:
             continue  # it follows the leak
         if watched is BLOCKS and Gauge(MEMORY, device) in growth:
             continue
         growing = {"what": gauge, "section": within, "amount": amount}
-        if watched in ALWAYS or watched.figure in also_gate:
+        piles_up = watched is _CYCLES and rate >= _NOTABLE_IN_CYCLES
+        if watched in ALWAYS or watched.figure in also_gate or piles_up:
             remedy = _RESIZED if gauge in resized else watched.advice.format(unit=unit)
             cause = Note("leak", **growing, remedy=remedy)
             failures.append(Failure("leak", within, cause, watched.figure, device))

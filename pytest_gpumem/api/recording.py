@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from pytest_gpumem.api import in_child
 from pytest_gpumem.checks import table
@@ -17,6 +17,7 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.secrets import without_secrets
 from pytest_gpumem.judge.attempt import Attempt
 from pytest_gpumem.judge.explain import AWAITS_BACKWARD
+from pytest_gpumem.measure.ledger.blocks import Block
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
@@ -24,7 +25,23 @@ if TYPE_CHECKING:
     from pytest_gpumem.measure.section import OpenSection
 
 
+class Surroundings(Protocol):
+    """What was on the card before the test began."""
+
+    def older_blocks(self, fn: object) -> tuple[list[Block], list[Block]]:
+        """Those that imports, the test's fixtures or `fn` hold; and the rest."""
+
+    def growth_of_fixtures(self) -> list[Block]:
+        """What earlier tests have added to its wider fixtures."""
+
+    def ask_for_fresh_fixtures(self) -> Note:
+        """Have the test run again once it has ended, and say why."""
+
+
 class Recording:
+    surroundings: Surroundings
+    """Once started."""
+
     def __init__(self, spec: Spec, non_torch_allowance: int) -> None:
         self.spec = spec
         self.non_torch_allowance = non_torch_allowance
@@ -37,8 +54,8 @@ class Recording:
         self._names: dict[str, int] = {}
         self._child_phases_taken: dict[SectionId, int] = {}
 
-    def start(self, meter: Meter) -> None:
-        keywords = self.spec.keywords
+    def start(self, meter: Meter, surroundings: Surroundings) -> None:
+        self.surroundings, keywords = surroundings, self.spec.keywords
         estimate = resolve_estimate(keywords, self.spec.estimate_arguments)
         needs = replace(table.needs_of(keywords, estimate), whole_test=True)
         self.whole, self._meter = meter.open("", needs), meter

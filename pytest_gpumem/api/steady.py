@@ -167,7 +167,10 @@ def _judge(
     if trends and len(readings.traces) > 1:
         first = min(sorted(readings.traces)[-2], *(trend.first for trend in trends.values()))
         measurement.trace = growth_in([t for at, t in readings.traces.items() if at >= first])
-    amounts = {gauge: _amount(gauge, readings, trend) for gauge, trend in trends.items()}
+    amounts = {
+        gauge: levels.Growth(trend.per_reading, _amount(gauge, readings, trend))
+        for gauge, trend in trends.items()
+    }
     findings = levels.findings_of(amounts, within, also_gate, measurement, "step", resized)
     return combined([findings, Findings(notes=notes)])
 

@@ -130,8 +130,8 @@ class Sweep:
         for line in lines:
             a, b = self._points[line[first]], self._points[line[second]]
             # What a point held when it ran out is a floor for its peak.
-            floor = b.needed_at_least or b.peak or 0
-            if a.peak is not None and a.peak < ratio * floor:
+            lower_peak, floor = _tensors(a), b.needed_at_least or _tensors(b) or 0
+            if lower_peak is not None and lower_peak < ratio * floor:
                 results.append((PASSED, self._opened[line[first]]))
                 continue
             cause = Note(
@@ -141,8 +141,8 @@ class Sweep:
                 higher=higher,
                 ratio="" if ratio == 1 else f"{ratio:g}",
                 where=self._grid.label(line[first], without=axis),
-                lower_peak=_describe(a),
-                higher_peak=_describe(b),
+                lower_peak=_describe(a, lower_peak),
+                higher_peak=_describe(b, _tensors(b)),
             )
             failure = Failure("assert_below", SectionId("phase", a.measurement.name), cause, "peak")
             results.append((failed(failure), self._opened[line[first]]))
@@ -235,7 +235,7 @@ def _check_growth(
         return Findings(unchecked=[note]) if is_undecided else Findings(notes=[note])
     else:
         return NOTHING
-    shown = ", ".join(f"{x}: {_describe(point, format_size)}" for x, point in points)
+    shown = ", ".join(f"{x}: {_describe(point, point.peak, format_size)}" for x, point in points)
     cause = Note("grows_too_fast", problem=problem, where=where, peaks=shown)
     largest = SectionId("phase", points[-1][1].measurement.name)
     return failed(Failure("assert_growth", largest, cause, "peak"))
@@ -251,10 +251,16 @@ def _curves(points: list[tuple[float, Point]]) -> list[Curve]:
     return [known]
 
 
-def _describe(point: Point, show: Callable[[int], str] = format_exact) -> str:
+def _tensors(point: Point) -> int | None:
+    """Its peak without cuBLAS's workspaces, which would outweigh a small model."""
+    size = point.measurement.worst("peak_without_workspaces")
+    return point.peak if size is None or point.out_of_memory else size
+
+
+def _describe(point: Point, peak: int | None, show: Callable[[int], str] = format_exact) -> str:
     if point.out_of_memory:
         return "out of memory"
-    return "not measured" if point.peak is None else show(point.peak)
+    return "not measured" if peak is None else show(peak)
 
 
 def _column(axis: str) -> str:

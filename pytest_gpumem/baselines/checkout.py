@@ -6,16 +6,22 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from pytest_gpumem.data.results import Result, SectionData
 from pytest_gpumem.data.secrets import without_secrets
+
+if TYPE_CHECKING:  # every run imports this module, to look for baselines
+    from pytest_gpumem.data.results import Result, SectionData
 
 ROOTDIR: Final = "ROOTDIR"
 
 _STARTS = r"(?<![\w.~])"
 # pytest joins parameters with a hyphen, but in "/app-data/model" it continues the folder's name.
 _ENDS = r"(?![\w.+@]|-[^/\\\]]*[^/\\\]-][/\\])"
+
+
+def repository_of(folder: Path) -> Path | None:
+    return next((f for f in (folder, *folder.parents) if os.path.lexists(f / ".git")), None)
 
 
 class Checkout:
@@ -32,7 +38,7 @@ class Checkout:
         paths: dict[str, str] = {}
         for start in (root, root.resolve()):
             folders = [start, *start.parents[:-1]] if start.parents else []
-            depth = next((n for n, f in enumerate(folders) if os.path.lexists(f / ".git")), 0)
+            depth = len(start.relative_to(repository_of(start) or start).parts)
             for steps_up, folder in enumerate(folders[: depth + 1]):
                 in_an_id = str(folder).encode("unicode_escape").decode()
                 paths |= dict.fromkeys((str(folder), in_an_id), ROOTDIR + "/.." * steps_up)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, figures_of, recorded_sizes, records
-from pytest_gpumem.data.figures import FIGURES
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
+from pytest_gpumem.data.figures import FIGURES, allowed_change
+from pytest_gpumem.data.sizes import Allowance
 
 
 class Difference(NamedTuple):
@@ -18,10 +19,19 @@ class Difference(NamedTuple):
     corrections: tuple[int, int] = (0, 0)
     """What was added to the two measured figures to give `old` and `new`."""
 
-    def is_beyond(self, tolerance: Allowance | None) -> bool:
-        """In either direction. None stands for the figure's default."""
-        allowance = tolerance or FIGURES[self.figure].tolerance or DEFAULT_TOLERANCE
-        return abs(self.new - self.old) > allowance.of(self.old - self.corrections[0])
+    def is_beyond(
+        self,
+        tolerance: Allowance | None,
+        also_gate: Collection[str] = (),
+        *,
+        on_real_card: bool = False,
+    ) -> bool:
+        """In either direction. None stands for the figure's default tolerance."""
+        recorded = self.old - self.corrections[0]
+        allowed = allowed_change(
+            self.figure, recorded, tolerance, also_gate, on_real_card=on_real_card
+        )
+        return abs(self.new - self.old) > allowed
 
 
 class Figure(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from pytest_gpumem.baselines.traces import record_of_trace
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES, IN_BASELINES
-from pytest_gpumem.data.results import Kind, Result, SectionData, size_of
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES, IN_BASELINES, is_notable
+from pytest_gpumem.data.results import RULES, Kind, Result, SectionData, size_of
 from pytest_gpumem.data.sizes import KiB
 
 GROUPS: Final = {"phase": "phases", "fixture": "fixtures"}
@@ -18,6 +18,9 @@ TRACE_KEYS: Final = ("sites", "routes", "kinds")
 
 SMALLEST_STATE: Final = 64 * KiB
 """Less than this gets no row when an import or an unmarked test leaves it."""
+
+OF_TEARDOWN: Final = " (teardown)"
+"""After a fixture's name, it names the section of that fixture's teardown."""
 
 Record = dict[str, Any]
 """The gated figures: each a size, or for several cards a list of sizes.
@@ -45,6 +48,10 @@ def row_id(nodeid: str, kind: Kind) -> str:
 def subject_of(row: str) -> str:
     """The inverse of `row_id`."""
     return row.rpartition("::")[0]
+
+
+def has_older_rules(entry: Entry) -> bool:
+    return bool(entry.get("rules", 1) < RULES)
 
 
 def find_record(entry: Entry, kind: str, name: str) -> Record | None:
@@ -110,22 +117,26 @@ def left_behind_by(result: Result) -> Entry | None:
 def entry_of(result: Result) -> Entry | None:
     """What a test's `result` would record; None if nothing of it belongs in the baselines."""
     count = max(result["gpus_used"], 1)
-    entry = _record_of(result, count) or {}
+    entry = _record_of(result, count, result["rules"]) or {}
     for group, sections in (("phases", result["phases"]), ("fixtures", result["fixtures"])):
-        found = {s["name"]: record for s in sections if (record := _record_of(s, count))}
+        found = {
+            s["name"]: record for s in sections if (record := _record_of(s, count, result["rules"]))
+        }
         if found:
             entry[group] = found
     processes = (p for section in (result, *result["fixtures"]) for p in section["processes"])
     if entry and (children := {p["pid"] for p in processes if p["command"] != "pytest"}):
         entry["children"] = len(children)
+    if entry and result["rules"]:
+        entry["rules"] = result["rules"]
     return {**entry, "environment": result["environment"]} if entry else None
 
 
-def _record_of(section: SectionData, count: int) -> Record | None:
+def _record_of(section: SectionData, count: int, rules: int | None) -> Record | None:
     if not section["in_baselines"]:
         return None
     record: Record = {}
-    for figure in (*IN_BASELINES, *section["also_gate"]):
+    for figure in IN_BASELINES if rules else (*CLOSE, *section["also_gate"]):
         values = [size_of(device, figure) for device in section["devices"].values()]
         # Memory that an earlier test left and this one freed is no credit to this one.
         sizes = sorted((max(value, 0) for value in values if value is not None), reverse=True)
@@ -139,8 +150,14 @@ def _record_of(section: SectionData, count: int) -> Record | None:
             record.setdefault("corrections", {})[figure] = by if count > 1 else by[0]
     if beside := section["steady"].get(BESIDE_WORKSPACE):
         record[BESIDE_WORKSPACE] = beside[0]
-    if section["state"]:
-        record["state"] = section["state"]
+    extras = {
+        "state": section["state"],
+        "found": section["found"],
+        "failed_allocations": section["failed_allocations"],
+        "escaped": section["escaped"],
+    }
+    record |= {key: value for key, value in extras.items() if value}
     if (trace := section["trace"]) and trace["complete"]:
-        record |= record_of_trace(trace, section["also_gate"])
+        notable = [name for name in IN_BASELINES if is_notable(name, size_of(section, name))]
+        record |= record_of_trace(trace, [*section["also_gate"], *notable])
     return record

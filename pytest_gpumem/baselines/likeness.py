@@ -76,6 +76,12 @@ def pair_up(old: Sequence[Name], new: Sequence[Name]) -> list[Pair]:
     return [*pairs, *_further_heirs(old, new, pairs)]
 
 
+def pair_sections(old: Sequence[str], new: Sequence[str]) -> list[Pair]:
+    """The same for the names of one test's phases, or of its fixtures."""
+    sides = ([Name("", "", name, "", "") for name in side] for side in (old, new))
+    return pair_up(*sides) if old and new else []
+
+
 def _pair_group(old: dict[int, Name], new: dict[int, Name], round_: _Round) -> Iterator[Pair]:
     olds, news = (sorted(side, key=lambda index: _order(side[index])) for side in (old, new))
     if len(old) * len(new) > _MOST_COMPARISONS:

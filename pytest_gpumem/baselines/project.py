@@ -14,7 +14,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from pytest_gpumem.baselines.checkout import Checkout
+from pytest_gpumem.baselines.checkout import Checkout, repository_of
 from pytest_gpumem.baselines.layout import file_of, module_of
 
 ROOT_CONFTEST = "conftest.py"
@@ -28,6 +28,10 @@ class Project:
         """`folder` has its baselines, and `rootdir` is pytest's."""
         self.root, self.folder, self.rootdir = root, folder, rootdir
         self.checkout = Checkout.at(root)
+
+    @functools.cached_property
+    def has_baselines(self) -> bool:
+        return _has_baselines(self.folder)
 
     def id_of(self, nodeid: str) -> str:
         """From pytest's id to the project's."""
@@ -55,8 +59,7 @@ class Projects:
     def __init__(self, rootdir: Path, folder: Path, has_settings: bool) -> None:
         """`folder` is as the user gave it. `has_settings` says that pytest found an ini file."""
         self._rootdir, self._folder = rootdir, folder
-        lineage = rootdir, *rootdir.parents
-        self._git = next((each for each in lineage if os.path.lexists(each / ".git")), None)
+        self._git = repository_of(rootdir)
         self._at = functools.cache(self._nearest)
         self._is_outside = folder.is_absolute() or ".." in folder.parts
         if self._is_outside:  # other projects may share it, so ids start above them all
@@ -81,9 +84,12 @@ class Projects:
         return self.main if self._is_outside else self._at(file.parent) or self.main
 
     def _nearest(self, place: Path) -> Project | None:
-        files = itertools.islice(
-            filter(Path.is_file, (place / self._folder).glob("*/*/*.json*")), 20
-        )
-        if any(_LOOKS_LIKE_OURS.search(file.read_bytes().replace(b"\0", b"")) for file in files):
+        if _has_baselines(place / self._folder):
             return Project(place, place / self._folder, self._rootdir)
         return None if place in (self._git, place.parent) else self._at(place.parent)
+
+
+def _has_baselines(folder: Path) -> bool:
+    """Many projects have a folder of that name for something else."""
+    files = itertools.islice(filter(Path.is_file, folder.glob("*/*/*.json*")), 20)
+    return any(_LOOKS_LIKE_OURS.search(file.read_bytes().replace(b"\0", b"")) for file in files)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.differences import Difference, Figure, differences, headline
 from pytest_gpumem.baselines.entries import GROUPS, Entry, count_key
 from pytest_gpumem.baselines.layout import Key, file_of, gpu_of, module_of
-from pytest_gpumem.baselines.likeness import Name, pair_up
+from pytest_gpumem.baselines.likeness import Name, Pair, pair_sections, pair_up
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.suite import CollectedTests
 from pytest_gpumem.baselines.update import entries_of
 from pytest_gpumem.data.results import Result
+
+_Recorded = dict[tuple[str, str], dict[str, Entry]]
+"""As `Store.tests_on` gives it."""
 
 
 class Rename(NamedTuple):
@@ -47,6 +51,40 @@ class Renames:
     """The folder and id of each old case that was surely renamed, and is no other job's."""
 
 
+class Predecessor(NamedTuple):
+    """A recorded test that is gone, and that a test with no baseline seems to have replaced."""
+
+    name: str
+    entries: Mapping[str, Entry]
+    is_likely: bool
+
+
+def find_predecessors(
+    store: Store, collected: CollectedTests, gpu: str
+) -> dict[str, list[Predecessor]]:
+    """By the id of each collected test that has no baseline. Names alone decide, so this is known
+    before any test runs. Where the pairing is a guess, every candidate is listed."""
+    recorded = store.tests_on(gpu)
+    pairing = _Pairing(
+        recorded, gpu, _heirs(collected.measured, recorded, gpu, collected), collected
+    )
+    claimed = {pair.old for pair in pairing.pairs if pair.likely}
+    unclaimed: defaultdict[str, set[int]] = defaultdict(set)
+    for i, old in enumerate(pairing.unused):
+        if i not in claimed and old.key.nodeid in pairing.gone:
+            unclaimed[module_of(old.key.nodeid)].add(i)
+    for i, j, likely in pairing.pairs:
+        if not likely:
+            unclaimed[pairing.heirs[j].key.nodeid.partition("[")[0]].add(i)
+    found = {}
+    for i, j, likely in pairing.pairs:
+        heir = pairing.heirs[j].key.nodeid
+        rivals = () if likely else unclaimed[module_of(heir)] | unclaimed[heir.partition("[")[0]]
+        keys = (pairing.unused[each].key for each in sorted({i, *rivals}))
+        found[heir] = [Predecessor(_title(key, heir), recorded[key[:2]], likely) for key in keys]
+    return found
+
+
 def find_renames(
     results: Iterable[Result], store: Store, collected: CollectedTests, pruning: bool
 ) -> Renames:
@@ -66,59 +104,71 @@ def find_renames(
     return found
 
 
+class _Pairing:
+    """One card's unused baselines, each with the heir that seems to have taken its place."""
+
+    def __init__(
+        self, recorded: _Recorded, gpu: str, known: list[_Test], collected: CollectedTests
+    ) -> None:
+        """`known` has the heirs that a test may have moved to from a file outside this run."""
+        self.unused: list[_Test] = []
+        self.gone: set[str] = set()
+        self.functions_in_use: set[str] = set()
+        new_names = {heir.key.nodeid.rpartition("::")[2] for heir in known}
+        for (file, nodeid), entries in recorded.items():
+            cards, entry = next(iter(entries.items()))
+            fate = collected.fate(file, nodeid, entry)
+            is_named = nodeid.rpartition("::")[2] in new_names
+            if fate == "in use" and not (is_named and collected.has_left_its_module(nodeid)):
+                self.functions_in_use.add(nodeid.partition("[")[0])
+            else:
+                self.unused.append(_Test(Key(file, nodeid, cards), entry))
+                self.gone |= {nodeid} if fate != "not generated" else set()
+        # Without these, a test that a subset run picks would inherit the baseline of one it drops.
+        waiting = collected.measured.keys() - {heir.key.nodeid for heir in known}
+        self.heirs = known + _heirs(waiting if self.unused else (), recorded, gpu, collected)
+        places = {nodeid: place for place, nodeid in enumerate(collected.measured)}
+        self.old_names = [_name(old.key, 0) for old in self.unused]
+        self.new_names = [_name(heir.key, places.get(heir.key.nodeid, 0)) for heir in self.heirs]
+        pairs = sorted(pair_up(self.old_names, self.new_names), key=lambda pair: pair.new)
+        self.pairs = list(filter(self._is_plausible, pairs))
+
+    def _is_plausible(self, pair: Pair) -> bool:
+        """A function that has kept some of its cases has only gained or lost others."""
+        old = self.unused[pair.old].key.nodeid
+        return pair.likely or old in self.gone or old.partition("[")[0] not in self.functions_in_use
+
+
+def _heirs(
+    nodeids: Iterable[str], recorded: _Recorded, gpu: str, collected: CollectedTests
+) -> list[_Test]:
+    keys = (Key(collected.measured[each] + gpu, each, count_key(1)) for each in sorted(nodeids))
+    return [_Test(key) for key in keys if key[:2] not in recorded]
+
+
 def _of_tests(
-    recorded: dict[tuple[str, str], dict[str, Entry]],
+    recorded: _Recorded,
     gpu: str,
     ran: list[_Test],
     collected: CollectedTests,
     pruning: bool,
     found: Renames,
 ) -> None:
-    new_names, unused, gone, in_use = (
-        {h.key.nodeid.rpartition("::")[2] for h in ran},
-        [],
-        set(),
-        set(),
-    )
-    for (file, nodeid), entries in recorded.items():
-        cards, entry = next(iter(entries.items()))
-        fate = collected.fate(file, nodeid, entry)
-        # The file that a test moved out of may be no part of this run.
-        has_moved = nodeid.rpartition("::")[2] in new_names and collected.has_left_its_module(
-            nodeid
-        )
-        if fate == "in use" and not has_moved:
-            in_use.add(nodeid.partition("[")[0])
-        else:
-            unused.append(_Test(Key(file, nodeid, cards), entry))
-            gone |= {nodeid} if fate != "not generated" else set()
-    # Without these, a test that a subset run picks would inherit the baseline of one it drops.
-    waiting = collected.measured.keys() - {heir.key.nodeid for heir in ran} if unused else ()
-    keys = (
-        Key(collected.measured[nodeid] + gpu, nodeid, count_key(1)) for nodeid in sorted(waiting)
-    )
-    heirs = [*ran, *(_Test(key) for key in keys if key[:2] not in recorded)]
-    places = {nodeid: place for place, nodeid in enumerate(collected.measured)}
-    old_names = [_name(old.key, 0) for old in unused]
-    new = [_name(heir.key, places.get(heir.key.nodeid, 0)) for heir in heirs]
-    lone_old, lone_new = dict(enumerate(unused)), dict(enumerate(heirs))
-    for i, j, likely in sorted(pair_up(old_names, new), key=lambda pair: pair.new):
-        old, heir = unused[i].key, heirs[j]
-        if old.nodeid not in gone:
-            # A function that has kept some of its cases has only gained or lost others.
-            if old.nodeid.partition("[")[0] in in_use and not likely:
-                continue
+    pairing = _Pairing(recorded, gpu, ran, collected)
+    unused, gone = pairing.unused, pairing.gone
+    lone_old, lone_new = dict(enumerate(unused)), dict(enumerate(pairing.heirs))
+    for i, j, likely in pairing.pairs:
+        old, heir = unused[i].key, pairing.heirs[j]
+        if old.nodeid not in gone and old.nodeid.partition("[")[0] not in pairing.functions_in_use:
             source = collected.source(module_of(old.nodeid)) or ""
-            if old.nodeid.partition("[")[0] not in in_use and _is_in(source, new[j], old_names[i]):
+            if _is_in(source, pairing.new_names[j], pairing.old_names[i]):
                 found.replaced.add((old.file.rpartition("/")[0], old.nodeid))
         if heir.entry or likely or pruning:
             lone_old.pop(i, None)
             del lone_new[j]
         if heir.entry or pruning:
-            names = old.nodeid, heir.key.nodeid
-            if old.nodeid == heir.key.nodeid:
-                folders = (key.file.rpartition("/")[0] for key in (old, heir.key))
-                names = f"{old.nodeid} under {next(folders)}", f"under {next(folders)}"
+            new = heir.key.nodeid
+            names = _title(old, new), new if old.nodeid != new else f"under {_folder(heir.key)}"
             before = recorded[old[:2]].get(heir.key.cards) or unused[i].entry or {}
             sections = list(_of_sections(before, heir.entry or {}, None))
             changes = differences(before, heir.entry or {})
@@ -130,6 +180,15 @@ def _of_tests(
         if key.nodeid in gone:
             found.unpaired[key.nodeid] = headline(lone or {})
             found.named.add(key.nodeid)
+
+
+def _title(old: Key, new: str) -> str:
+    """With its model and quantization, if nothing else tells it from the `new` test."""
+    return f"{old.nodeid} under {_folder(old)}" if old.nodeid == new else old.nodeid
+
+
+def _folder(key: Key) -> str:
+    return key.file.rpartition("/")[0]
 
 
 def _is_in(source: str, new: Name, old: Name) -> bool:
@@ -149,8 +208,7 @@ def _of_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Itera
     for kind, group in GROUPS.items():
         before, after = old.get(group, {}), new.get(group, {})
         gone, come = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())
-        sides = ([Name("", "", name, "", "") for name in side] for side in (gone, come))
-        for i, j, likely in pair_up(*sides) if gone and come else ():
+        for i, j, likely in pair_sections(gone, come):
             changes = differences(before[gone[i]], after[come[j]])
             changes = [change._replace(kind=kind, name=come[j]) for change in changes]
             names = f"{kind} {gone[i]!r}", f"{kind} {come[j]!r}"

@@ -42,6 +42,10 @@ class Store:
         self._tests: dict[str, dict[tuple[str, str], dict[str, Entry]]] = {}  # by card
         self._traced: set[str] = set()
 
+    @property
+    def has_baselines(self) -> bool:
+        return self.project.has_baselines if self._copies is None else bool(self._copies)
+
     def cards(self) -> list[str]:
         return sorted({gpu_of(file_at(path)) for path in self.paths})
 

@@ -16,12 +16,13 @@ from pytest_gpumem.data.results import Route, Site, TraceData
 _DIRECT = ""  # the key of a route through no library
 
 
-def record_of_trace(trace: TraceData, also_gated: Sequence[str]) -> dict[str, Any]:
+def record_of_trace(trace: TraceData, further: Sequence[str]) -> dict[str, Any]:
+    """The lines behind `reserved` and `collected` are kept only if `further` names them."""
     sites = {"peak": trace["peak"], "residual": trace["residual"]}
     if trace["own_peak"]:
         sites["own_peak"] = trace["own_peak"]
     for figure, found in (("reserved", trace["reserved"]), ("collected", trace["collected"])):
-        if figure in also_gated:
+        if figure in further:
             sites[figure] = found
     routes = {figure: routes_by_site(found) for figure, found in sites.items()}
     record = {

@@ -16,17 +16,18 @@ from pytest_gpumem.baselines.entries import (
     count_key,
     entry_of,
     figures_of,
+    has_older_rules,
     left_behind_by,
     left_by,
     records,
     repeatable_sizes,
     row_id,
 )
-from pytest_gpumem.baselines.layout import Key, file_of
+from pytest_gpumem.baselines.layout import SIMULATED, Key, file_of
 from pytest_gpumem.baselines.migrate import mark_as_older
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.data.environment import STANDARD
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, FIGURES
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
 
@@ -43,8 +44,8 @@ class Changes:
     """The tests that failed, were skipped or were not measured."""
     kept: list[tuple[Key, str, str, str]] = field(default_factory=list)
     """The figures that were not measured, and stay as recorded: each one's section and name."""
-    dropped: list[tuple[Key, str, str, str]] = field(default_factory=list)
-    """The same for those that are no longer asked for. With no name, it is the whole section."""
+    dropped: list[tuple[Key, str, str]] = field(default_factory=list)
+    """The sections that no longer run: each one's kind and name."""
     files: list[Path] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """Why some files or entries were left as they were."""
@@ -128,7 +129,7 @@ def _disagreement(one: Entry, other: Entry) -> str | None:
         return None  # one built shared state and the other inherited it; the gate allows for either
     first, second = figures_of(one), figures_of(other)
     for key in sorted(first.keys() | second.keys()):
-        if first.get(key) != second.get(key):
+        if key[2] in CLOSE and first.get(key) != second.get(key):  # chance moves the others
             kind, name, figure = key
             a, b = (
                 " and ".join(f"{size:,} B" for size in side.get(key, [])) or "missing"
@@ -146,7 +147,7 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
     sections = {("test", ""): result}
     sections |= {(kind, s["name"]): s for kind, group in GROUPS.items() for s in result[group]}  # type: ignore[literal-required]
     before, after = ({(k, n): record for k, n, record in records(e)} for e in (old, new))
-    changes.dropped += [(key, *section, "") for section in before if section not in after]
+    changes.dropped += [(key, *section) for section in before if section not in after]
     is_news = before.keys() != after.keys() or _is_due(new, old)
     tolerances: dict[tuple[str, str], Allowance | None] = {}
     for section in before.keys() & after.keys():
@@ -155,17 +156,28 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
         now |= {k: v for k, v in was.items() if k not in (*lines.FIELDS, *GROUPS.values())}
         for figure in (f for f in FIGURES if f in was and f not in now):
             # Otherwise one run with a gap would switch a gate off for good.
-            is_wanted = FIGURES[figure].tolerance or figure in data["also_gate"]
-            (changes.kept if is_wanted else changes.dropped).append((key, *section, figure))
-            now |= {figure: was[figure]} if is_wanted else {}
-            if is_wanted and figure in was.get("corrections", {}):
+            changes.kept.append((key, *section, figure))
+            now[figure] = was[figure]
+            if figure in was.get("corrections", {}):
                 now.setdefault("corrections", {})[figure] = was["corrections"][figure]
+        is_news |= was.get("escaped") != now.get("escaped")
+        is_news |= was.keys() & {"failed_allocations"} != now.keys() & {"failed_allocations"}
         is_news |= was.keys() & FIGURES != now.keys() & FIGURES
         is_news |= left_by(was) != left_by(now) and "migrated_from" not in was
         beside, allowed = was.get(BESIDE_WORKSPACE), tolerances[section] or DEFAULT_TOLERANCE
         is_news |= beside is not None and now.get(BESIDE_WORKSPACE, 0) - beside > allowed.of(beside)
     moved = [each for each in differences(old, new) if each.old != each.new]
-    if is_news or any(each.is_beyond(tolerances[each.kind, each.name]) for each in moved):
+    beyond = [
+        each
+        for each in moved
+        if each.is_beyond(
+            tolerances[each.kind, each.name],
+            sections[each.kind, each.name]["also_gate"],
+            on_real_card=not key.file.endswith(SIMULATED),
+        )
+    ]
+    moved = [each for each in moved if each.figure in CLOSE or each in beyond]
+    if is_news or beyond:
         changes.changed[key] = moved
         return new
     changes.unchanged += 1
@@ -197,6 +209,7 @@ def _is_due(new: Entry, old: Entry) -> bool:
     """A merge has marked it, or it lacks something that would now be recorded."""
     asked_for = new["environment"].keys() - STANDARD - old.get("environment", {}).keys()
     is_fuller = old.get("migrated_from") == 1 != new.get("migrated_from")
+    is_fuller |= has_older_rules(old) and not has_older_rules(new)
     has_more_children = new.get("children", 0) > old.get("children", 0)
     return bool(old.get("record_again") or asked_for or is_fuller or has_more_children)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_gpumem.baselines.entries import Record, recorded_sizes, repeatable_sizes
@@ -17,19 +17,25 @@ from pytest_gpumem.data.figures import (
     IN_BASELINES,
     OF_HOST,
     PEAKS,
+    WIDE,
     Figures,
+    allowed_change,
+    is_held_closely,
 )
 from pytest_gpumem.data.notes import Note
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, percentage
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, MiB, format_size, percentage
 
-_LOOSE_PERCENT = 10
+_NOTABLE_GAIN_PERCENT = 10
 _WORKSPACES_OF_TWO_THREADS = 2 * 32 * MiB  # the main one and autograd's, on the largest cards
 _FROM_HISTORY = ("own_peak", "pinned", "pinned_residual")
+_FOLLOWS = {
+    "own_peak": ("peak",),
+    "reserved": ("peak", "own_peak"),
+    "reserved_residual": ("peak", "residual", "reserved"),
+}
+"""Each of these mostly moves with the figures beside it, and is news only where they have none."""
 _WITHOUT_STATE = "the state that tests share"
 _WITHOUT_CHANCE = "cuBLAS's workspaces and reference cycles"
-_RESERVED_FOLLOWS_ORDER = (
-    "If tests share tensors, the gaps beside those move reserved with the order: set isolate=True."
-)
 
 
 def check_baseline(
@@ -38,43 +44,53 @@ def check_baseline(
     if section.out_of_memory:
         cause = Note("no_longer_fits", section=section.id)
         return failed(Failure("baseline", section.id, cause, "peak"))
-    also = section.also_gate
     found = combined(
         each
-        for figure in FIGURES
-        if figure in circumstances.figures and (figure in record or figure in also)
+        for figure in IN_BASELINES
+        if figure in circumstances.figures
         for each in _check_figure(section, record, figure, circumstances, change)
     )
-    # own_peak mostly moves with peak, and is news only where peak has none.
-    told = {failure.device for failure in found.failures if failure.figure == "peak"}
-    failures = [f for f in found.failures if f.figure != "own_peak" or f.device not in told]
-    return found if len(failures) == len(found.failures) else replace(found, failures=failures)
+    if not (found.failures or found.incomplete):
+        return found
+    gains = {note.fields["figure"]: note for note in found.incomplete if note.code == "improved"}
+    echoes = [gains[name] for name in gains if gains.keys() & _FOLLOWS.get(name, ())]
+    return replace(
+        found,
+        failures=_each_change_once(found.failures, section, record),
+        incomplete=[note for note in found.incomplete if note not in echoes],
+    )
 
 
-def check_some_use(section: Section, record: Record, change: StateChange) -> Findings:
-    """A model that fell back to the CPU is under every limit, so a strict run asks for some use."""
-    recorded, measurement = recorded_sizes(record, "peak")[0], section.measurement
-    if section.out_of_memory or measurement.peak != 0 or measurement.own_peak or recorded == 0:
-        return NOTHING
-    if change.inherited:  # all that it does may be to build what is already there
-        return NOTHING
-    cause = Note("used_no_gpu", section=section.id, baseline=recorded)
-    return failed(Failure("strict", section.id, cause, subject="no use"))
+def _each_change_once(
+    failures: Sequence[Failure], section: Section, record: Record
+) -> list[Failure]:
+    """A card that overtakes others moves every rank below it, so one card stands for all."""
+    worst = {failure.figure or "": failure for failure in sorted(failures, key=lambda f: f.excess)}
+    told = []
+    for figure in (f for f in FIGURES if f in worst and not worst.keys() & _FOLLOWS.get(f, ())):
+        failure, recorded = worst[figure], recorded_sizes(record, figure)
+        if len(recorded) > 1 and figure not in OF_HOST:
+            sizes = sorted((section.sizes(figure) or {}).items(), key=lambda each: -each[1])
+            now = ", ".join(f"{format_size(n)} on cuda:{d}" for d, n in sizes[: len(recorded)])
+            ranks = Note("by_rank", now=now, then=", ".join(map(format_size, recorded)))
+            failure = replace(failure, details=(str(ranks),))
+        told.append(failure)
+    return told
 
 
 def _check_figure(
     section: Section, record: Record, figure: str, circumstances: Circumstances, change: StateChange
 ) -> Iterator[Findings]:
-    asked_for = figure in section.also_gate
+    is_close = is_held_closely(figure, section.also_gate)
     if figure not in record:
-        if asked_for:
-            yield _not_recorded(section, record, figure)
-    elif not (asked_for or figure in IN_BASELINES):
-        yield Findings(incomplete=[Note("no_longer_gated", figure=figure, section=section.id)])
+        if figure in section.also_gate:
+            yield _not_recorded(section, record, figure, circumstances)
     elif (sizes := section.sizes(figure)) is not None:
         yield PASSED
-        if record[figure] or any(sizes.values()) or figure not in OF_HOST:
+        if record[figure] or any(sizes.values()) or not (figure in OF_HOST or figure in WIDE):
             yield from _compare(section, record, figure, circumstances, change)
+    elif not is_close or figure in section.measurement.escaped:
+        return  # a note says so, and checks/escapes.py decides whether that fails
     elif figure in _FROM_HISTORY and section.measurement.peak is not None:
         # A fixture that records torch's history itself must not fail every test of a strict run.
         yield Findings(incomplete=unchecked("the baseline", section, figure).unchecked)
@@ -82,7 +98,11 @@ def _check_figure(
         yield unchecked("the baseline", section, figure)
 
 
-def _not_recorded(section: Section, record: Record, figure: str) -> Findings:
+def _not_recorded(
+    section: Section, record: Record, figure: str, circumstances: Circumstances
+) -> Findings:
+    if section.id.kind == "fixture" and circumstances.has_older_rules:
+        return NOTHING  # under which also_gate did not reach fixtures
     if section.measurement.by_device(figure) is None:
         return unchecked("also_gate", section, figure)
     why = Note("not_yet_recorded", figure=figure, section=section.id)
@@ -98,74 +118,101 @@ def _compare(
 ) -> Iterator[Findings]:
     """Devices are compared by rank, the busiest with the busiest: which did what may change."""
     measurement = section.measurement
-    is_corrected = record.get("migrated_from") != 1  # which has the plain figures
     plain = {d: max(size, 0) for d, size in (section.sizes(figure) or {}).items()}
-    values = dict(plain)
     own_limit = repeatable_sizes(record, "own_peak" if "own_peak" in record else "peak")[0]
     if (inheriting := allowances.own_peak_when_inheriting(record, change)) is not None:
         own_limit = min(own_limit, inheriting)
-    for device in plain:
-        if is_corrected:
-            values[device] = measurement.devices[device].repeatable.get(figure, plain[device])
-        if figure == "peak" and circumstances.workspace_moved == "now kept":
-            values[device] = min(
-                values[device], _without_any_workspace(measurement.devices[device])
-            )
-        if change.borrowed or change.pinned_borrowed:
-            values[device] -= allowances.rise_from_borrowing(
-                figure, measurement, device, change, own_limit
-            )
-        if figure == "own_peak" and change.inherited_by_holder and not change.borrowed:
-            least = allowances.own_peak_with_gradients(measurement, device, record, change)
-            if least > repeatable_sizes(record, figure)[0]:
-                values[device] = max(values[device], least)
-
-    tolerance = section.keywords.get("tolerance", FIGURES[figure].tolerance or DEFAULT_TOLERANCE)
+    values = {
+        device: _comparable(section, record, figure, device, circumstances, change, own_limit)
+        for device in plain
+    }
     ranked = sorted(values, key=lambda device: -values[device])
     baselines = zip(recorded_sizes(record, figure), repeatable_sizes(record, figure), strict=True)
     for device, (shown, recorded) in zip(ranked, baselines, strict=False):
-        value, allowed = values[device], tolerance.of(shown)
-        if figure == "non_torch":
-            allowed += circumstances.non_torch_allowance
+        value, allowed = values[device], _allowed(section, record, figure, shown, circumstances)
         slack = _slack_for_workspaces(figure, record, circumstances, measurement.devices[device])
-        if figure == "reserved":
-            allowed += slack
-        if figure == "own_peak":
+        if figure in WIDE:
+            allowed += slack + allowances.for_another_order(figure, measurement, record, change)
+        elif figure == "own_peak":
             recorded = recorded if inheriting is None else min(recorded, inheriting)
         elif figure not in OF_HOST:
             if figure == "peak" and change.borrowed:  # perhaps before it freed older memory
                 recorded = max(recorded, own_limit)
             recorded += change.less_to_free
-        elif figure.startswith("pinned"):
+        else:
             recorded -= min(change.pinned_inherited, _pinned_left_by(record))
         subject = section.subject(figure, device)
         if value > recorded + allowed and figure in OF_HOST and change.borrowed:
             yield Findings(incomplete=[Note("not_compared", subject=subject)])
-        elif value > recorded + allowed:
-            caveat = _RESERVED_FOLLOWS_ORDER if figure == "reserved" else ""
+            continue
+        if value > recorded + allowed:
             if plain[device] - value == shown - recorded:  # the same was left out of both
-                cause = _rise(subject, plain[device], shown, allowed, caveat)
+                cause = _rise(subject, figure, plain[device], shown, allowed)
             else:
                 aside = _WITHOUT_STATE if change.lowers_figures else _WITHOUT_CHANCE
-                cause = _rise(subject, value, recorded, allowed, caveat, corrected_for=aside)
-            yield failed(Failure("baseline", section.id, cause, figure, device))
+                cause = _rise(subject, figure, value, recorded, allowed, corrected_for=aside)
         elif (
             figure == "peak"
             and circumstances.workspace_moved != "now kept"  # for longer, so beside more tensors
             and _rose_on_workspaces(section, record, device, change, allowed)
         ):
-            cause = _rise(subject, plain[device], recorded_sizes(record, figure)[0], allowed)
-            yield failed(Failure("baseline", section.id, cause, figure, device))
-        elif recorded - value <= max(allowed, MiB, shown * _LOOSE_PERCENT // 100) + slack:
+            cause = _rise(
+                subject, figure, plain[device], recorded_sizes(record, figure)[0], allowed
+            )
+        elif recorded - value <= max(allowed, MiB, shown * _NOTABLE_GAIN_PERCENT // 100) + slack:
             continue
         elif measurement.failed_allocations and figure in PEAKS:
             cause = Note(
                 "fell_by_running_out", subject=subject, actual=plain[device], baseline=shown
             )
-            yield failed(Failure("baseline", section.id, cause, figure, device))
-        elif not change.lowers_figures and _is_news(figure, section, record):
-            loose = Note("loose", figure=figure, actual=plain[device], baseline=shown)
-            yield Findings(incomplete=[loose])
+        else:
+            if not change.lowers_figures and _is_news(figure, section, record):
+                gain = Note("improved", figure=figure, actual=plain[device], baseline=shown)
+                yield Findings(incomplete=[gain])
+            continue
+        excess = abs(value - recorded)
+        yield failed(Failure("baseline", section.id, cause, figure, device, excess=excess))
+
+
+def _comparable(
+    section: Section,
+    record: Record,
+    figure: str,
+    device: int,
+    circumstances: Circumstances,
+    change: StateChange,
+    own_limit: int,
+) -> int:
+    """One device's figure, without what chance and the order of tests have added to it."""
+    measurement = section.measurement
+    figures = measurement.devices[device]
+    value = plain = max(int(getattr(figures, figure)), 0)
+    if record.get("migrated_from") != 1:  # which has the plain figures
+        value = figures.repeatable.get(figure, plain)
+    if circumstances.has_older_rules and measurement.processes:
+        value = min(value, plain)  # under which a child's garbage did not count as held
+    if figure == "peak" and circumstances.workspace_moved == "now kept":
+        value = min(value, _without_any_workspace(figures))
+    if change.borrowed or change.pinned_borrowed:
+        value -= allowances.rise_from_borrowing(figure, measurement, device, change, own_limit)
+    if figure == "own_peak" and change.inherited_by_holder and not change.borrowed:
+        least = allowances.own_peak_with_gradients(measurement, device, record, change)
+        if least > repeatable_sizes(record, figure)[0]:
+            value = max(value, least)
+    return value
+
+
+def _allowed(
+    section: Section, record: Record, figure: str, recorded: int, circumstances: Circumstances
+) -> int:
+    tolerance, also_gate = section.keywords.get("tolerance"), section.also_gate
+    if figure == "residual" and record.get("migrated_from") == 1:
+        tolerance = tolerance or DEFAULT_TOLERANCE  # it has no record of small shared state
+    allowed = allowed_change(
+        figure, recorded, tolerance, also_gate, on_real_card=circumstances.on_real_card
+    )
+    is_close = figure == "non_torch" and figure in also_gate
+    return allowed + circumstances.non_torch_allowance * is_close
 
 
 def _pinned_left_by(record: Record) -> int:
@@ -187,7 +234,7 @@ def _slack_for_workspaces(
         return 0
     if figure == "peak" and "own_peak" in record:  # which has no workspace, and shows a real fall
         return max(repeatable_sizes(record, "peak")[0] - repeatable_sizes(record, "own_peak")[0], 0)
-    return _WORKSPACES_OF_TWO_THREADS if figure in ("peak", "reserved") else 0
+    return _WORKSPACES_OF_TWO_THREADS if figure in ("peak", "reserved", "reserved_residual") else 0
 
 
 def _rose_on_workspaces(
@@ -205,21 +252,18 @@ def _rose_on_workspaces(
 
 
 def _is_news(figure: str, section: Section, record: Record) -> bool:
-    """Whether a fall in `figure` says more than that of peak, or than what was cached."""
+    """Whether a fall in `figure` says more than that of peak, or than what ran before."""
     if figure == "peak" and Note("graph_alive") in section.measurement.coded_notes:
         return False  # it may have found its workspaces in place
     if figure == "own_peak":
         return (section.measurement.peak or 0) > recorded_sizes(record, "peak")[0] - MiB
-    return figure != "reserved" or not section.measurement.held_before
+    if figure in WIDE:  # another order can spare it work that its baseline did
+        return bool(section.measurement.found == record.get("found", {}))
+    return True
 
 
 def _rise(
-    subject: str,
-    actual: int,
-    baseline: int,
-    allowed: int,
-    caveat: str = "",
-    corrected_for: str = "",
+    subject: str, figure: str, actual: int, baseline: int, allowed: int, corrected_for: str = ""
 ) -> Note:
     return Note(
         "rose",
@@ -230,5 +274,5 @@ def _rise(
         actual=actual,
         baseline=baseline,
         allowed=allowed,
-        caveat=caveat,
+        remedy=FIGURES[figure].advice if figure in WIDE else "",
     )

@@ -10,6 +10,8 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import FailureData, Verdict
 from pytest_gpumem.data.secrets import without_secrets
 
+_RISES = ("above_limit", "undershoot", "rose", "leaves_more", "left_twice", "leak")
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -23,7 +25,7 @@ class Failure:
     subject: Note | str = ""
     """Tells apart the failures of one check in one section."""
     excess: int = field(default=0, compare=False)
-    """By how many bytes an estimate missed."""
+    """By how many bytes an estimate or a baseline was missed."""
     verdict: Verdict = "failed"
     """A strict run also fails "no baseline" and "not measured", which keep their names."""
     hints: tuple[Note, ...] = field(default=(), compare=False)
@@ -33,6 +35,10 @@ class Failure:
     @property
     def code(self) -> str:
         return self.cause.root.code
+
+    @property
+    def is_a_rise(self) -> bool:
+        return self.code in _RISES
 
     @property
     def message(self) -> str:
@@ -63,7 +69,7 @@ class Findings:
     unrecorded: Sequence[Note] = ()
     """Figures that should have a baseline. They fail a strict run, and may then be recorded."""
     incomplete: Sequence[Note] = ()
-    """Baselines that are loose or were not compared. They fail only `--gpumem-complete`."""
+    """Baselines that could be lowered, or were not compared. They fail only `--gpumem-complete`."""
 
 
 NOTHING = Findings()

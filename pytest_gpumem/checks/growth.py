@@ -96,6 +96,10 @@ def may_only_pause(levels: Sequence[int]) -> bool:
     return len(highs) >= 2 and not keeps_growing(levels) and rest < 2 * highs[-1]
 
 
+def rises_in(levels: Sequence[int]) -> int:
+    return len(_highs(levels))
+
+
 def grows_again(levels: Sequence[int], after: int) -> bool:
     return sum(call > after for call in _highs(levels)) >= 2
 

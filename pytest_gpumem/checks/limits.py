@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, failed
 from pytest_gpumem.checks.section import Circumstances, Section
-from pytest_gpumem.data.figures import FIGURES, PEAKS
+from pytest_gpumem.data.figures import FIGURES, PEAKS, is_notable
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import format_size
 
@@ -18,6 +18,10 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
     if values is None:
         return unchecked(check, section, figure)
     limit = section.keywords[check]
+    # Nothing collects a server's garbage between two tests, unless the plugin does.
+    garbage = section.measurement.garbage_in_children if figure == "residual" else {}
+    garbage = {device: size for device, size in garbage.items() if is_notable("collected", size)}
+    values = {device: value + garbage.get(device, 0) for device, value in values.items()}
     failures = [
         Failure(
             check,
@@ -34,6 +38,7 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
             ),
             figure,
             device,
+            hints=(Note("garbage_in_child", size=garbage[device]),) if device in garbage else (),
         )
         for device, value in values.items()
         if value > limit

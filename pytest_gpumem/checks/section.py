@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pytest_gpumem.baselines.entries import OF_TEARDOWN
 from pytest_gpumem.data.estimate import Estimate
-from pytest_gpumem.data.figures import NOTABLE_ON_HOST, OF_HOST
+from pytest_gpumem.data.figures import NOTABLE_ON_HOST, OF_HOST, is_notable
 from pytest_gpumem.measure.measurement import Measurement
 
 Keywords = Mapping[str, Any]
@@ -21,7 +22,13 @@ class SectionId(NamedTuple):
     kind: Literal["test", "phase", "fixture"] = "test"
     name: str = ""
 
+    @property
+    def is_teardown(self) -> bool:
+        return self.kind == "fixture" and self.name.endswith(OF_TEARDOWN)
+
     def __str__(self) -> str:
+        if self.is_teardown:
+            return f"the teardown of fixture {self.name.removesuffix(OF_TEARDOWN)!r}"
         return f"{self.kind} {self.name!r}" if self.name else "the whole test"
 
 
@@ -56,6 +63,11 @@ class Section:
     def uses_host(self) -> bool:
         return any((self.measurement.worst(figure) or 0) >= NOTABLE_ON_HOST for figure in OF_HOST)
 
+    @property
+    def deserves_a_row(self) -> bool:
+        others = (is_notable(n, self.measurement.worst(n)) for n in ("non_torch", "collected"))
+        return not self.idle or self.uses_host or any(others)
+
     def sizes(self, figure: str) -> dict[int, int] | None:
         """By device; a figure that is of no one card is listed once. None unless all are known."""
         sizes = self.measurement.by_device(figure)
@@ -66,8 +78,9 @@ class Section:
 
     @property
     def also_gate(self) -> Sequence[str]:
-        """The further figures in its baseline. The cache is never emptied for a fixture's."""
-        return () if self.id.kind == "fixture" else self.keywords.get("also_gate", ())
+        """The figures that it holds to the usual tolerance, in place of their wide one."""
+        names: Sequence[str] = self.keywords.get("also_gate", ())
+        return names
 
     @property
     def wants_baseline(self) -> bool:
@@ -84,3 +97,6 @@ class Circumstances(NamedTuple):
     non_torch_allowance: int = 0
     workspace_moved: WorkspaceMove | None = None
     """How this torch takes cuBLAS's workspace, if the baseline's torch did otherwise."""
+    on_real_card: bool = False
+    has_older_rules: bool = False
+    """Its baseline was recorded under the first edition of the rules."""

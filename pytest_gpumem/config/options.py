@@ -31,8 +31,8 @@ _ONE_OFF_FLAGS = {
     "prune-cases": "Prune, and also drop the cases that this run did not generate.",
 }
 _FLAGS = {
-    "strict": "Fail whatever could not be gated: not measured, no baseline, no GPU use.",
-    "complete": "As strict, and fail a baseline that is loose or was not compared.",
+    "strict": "Fail a test that is not measured or has no baseline; the default where CI is set.",
+    "complete": "As strict, and fail a baseline that could be lowered or was not compared.",
     "report-only": "Measure and report; no check fails a test.",
     "all": "Measure unmarked tests too.",
     "share-gpus": "Under xdist, spread workers over the GPUs and admit tests by memory.",
@@ -46,17 +46,18 @@ _VALUES: dict[str, tuple[str, str]] = {
     **{str(kind): ("PATH", f"Write the results as {name}.") for kind, name in _REPORTS.items()},
 }
 _INI_ONLY = {
-    "tolerance": "Default for the tolerance keyword (2%, and at least 1 MiB; own_peak, 64 KiB).",
+    "tolerance": "Default for the tolerance keyword (2%, and at least 1 MiB for peak).",
     "non-torch-allowance": "What an estimate's non_torch may miss (128 MiB; simulated, 0).",
 }
 _CHILDREN = "Count child processes towards the test that uses them (true)."
 _INI_LISTS = {
-    "also-gate": "Further figures to keep in baselines, such as reserved or non_torch.",
+    "also-gate": "Figures to hold to the usual tolerance, such as reserved or non_torch.",
     "libraries": "Further libraries whose versions baselines record, as pip names them.",
     "own-code": "Installed packages whose lines count as yours in traces.",
     "model-params": "Parameters that name the model (model).",
     "quant-params": "Parameters that name the quantization (quant quantization).",
 }
+_NO = ("", "0", "false", "no", "off")
 _PATH_OPTIONS = {f"--gpumem-{name}" for name in ("baselines", "simulate", *_REPORTS)}
 
 
@@ -69,6 +70,8 @@ class Settings:
     prune_baselines: bool
     prune_cases: bool
     strict: bool
+    strict_by_ci: bool
+    """It is strict only because the variable CI is set."""
     complete: bool
     report_only: bool
     measure_all: bool
@@ -97,7 +100,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name, text in (_ONE_OFF_FLAGS | _FLAGS).items():
         group.addoption(f"--gpumem-{name}", action="store_true", help=text)
     for name, text in _FLAGS.items():
-        parser.addini(_key(name), text, type="bool", default=False)
+        parser.addini(_key(name), text, type="bool", default=None)
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--gpumem-{name}", metavar=metavar, help=text)
         parser.addini(_key(name), text)
@@ -119,13 +122,17 @@ def read_settings(config: pytest.Config) -> Settings:
         "tolerance": _value(config, None, "tolerance", Allowance.parse),
         "also_gate": _also_gate(config),
     }
+    is_asked_for = flag("strict") or flag("complete")
+    is_ci = os.environ.get("CI", "").strip().lower() not in _NO
+    strict_by_ci = is_ci and not is_asked_for and _ini(config, "strict") is None
     return Settings(
         root=config.rootpath,
         baselines=Path(folder),
         update_baselines=config.option.gpumem_update_baselines,
         prune_baselines=config.option.gpumem_prune_baselines or config.option.gpumem_prune_cases,
         prune_cases=config.option.gpumem_prune_cases,
-        strict=flag("strict") or flag("complete"),
+        strict=is_asked_for or strict_by_ci,
+        strict_by_ci=strict_by_ci,
         complete=flag("complete"),
         report_only=flag("report-only"),
         measure_all=flag("all"),

@@ -6,11 +6,11 @@ the results, its pandas column and, if it says so, its place in the baselines.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, KiB
+from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance, GiB, KiB, MiB
 
 Level = Literal[
     "requested",  # the bytes that the program has asked torch for
@@ -23,7 +23,10 @@ Level = Literal[
     "own_repeatable",  # the same with garbage counted as held
     "reserved",
     "non_torch",
-    "collected",  # these two only ever rise
+    "collected",  # these five only ever rise
+    "swept",  # the part of "collected" that was garbage until the plugin's own collection
+    "lent",  # the part that had been sent to another process, and waited for ipc_collect()
+    "compilers_reserve",  # what the allocator reserved while a compiler was at work
     "failed_allocations",
     "total",  # these three count from zero, and not from the section's start
     "total_reserved",
@@ -46,6 +49,10 @@ class Figure:
     """What to do about a breach of its limit."""
     tolerance: Allowance | None = None
     """If given, the figure is kept in baselines, and this is its default tolerance."""
+    wide_tolerance: Allowance | None = None
+    """For a figure that chance moves too: its tolerance unless `also_gate` asks for the usual."""
+    also_gated_as: str | None = None
+    """The name by which `also_gate` asks for that, if it is not the figure's own."""
     at_end: bool = False
     """It is where its level ends, after teardown. Otherwise it is the level's highest point."""
     sites: Literal["peak", "residual", "collected", "reserved"] | None = None
@@ -56,6 +63,14 @@ class Figure:
     """Otherwise it belongs to no one card, and every device has the same figure."""
     from_zero: bool = False
     """It includes what earlier tests left, so it follows their order and suits no baseline."""
+
+
+_FINE = Allowance(size=64 * KiB, percent=2)
+_UNLIMITED = Allowance(size=1 << 62)
+# docs/evidence.md gives the reason for each of these.
+_WIDE = Allowance(size=64 * MiB, percent=10)
+_WIDE_FOR_RESERVED = Allowance(size=128 * MiB, percent=25)
+_NON_TORCH_ON_A_REAL_CARD = GiB
 
 
 def _row(meaning: str, level: Level, **facts: Any) -> Any:
@@ -80,14 +95,16 @@ class Figures:
         "Still held at the end, after garbage collection",
         level="requested",
         advice="Find what still refers to that memory (a cache, a global, an autograd graph)",
-        tolerance=DEFAULT_TOLERANCE,
+        tolerance=_FINE,
         at_end=True,
         sites="residual",
     )
     collected: int | None = _row(
-        "Freed only by garbage collection: reference cycles",
+        "Freed only by garbage collection or the plugin's clean-up: mostly reference cycles",
         level="collected",
         advice="Break the reference cycle that holds it",
+        tolerance=DEFAULT_TOLERANCE,
+        wide_tolerance=_WIDE,
         at_end=True,
         sites="collected",
     )
@@ -95,6 +112,8 @@ class Figures:
         "Highest rise of what torch's allocator holds from the driver",
         level="reserved",
         advice="Hold less at once, or ask for sizes that freed blocks can serve",
+        tolerance=DEFAULT_TOLERANCE,
+        wide_tolerance=_WIDE_FOR_RESERVED,
         sites="reserved",
         needs="empty_cache",
     )
@@ -102,13 +121,15 @@ class Figures:
         "Rise of the process's NVML figure that torch does not explain",
         level="non_torch",
         advice="Find the library that allocates outside torch",
+        tolerance=DEFAULT_TOLERANCE,
+        wide_tolerance=_WIDE,
         needs="non_torch",
     )
     own_peak: int | None = _row(
         "Most memory held at one moment in blocks of its own, cuBLAS's workspaces aside",
         level="own",
         advice="Hold less at once",
-        tolerance=Allowance(size=64 * KiB, percent=2),
+        tolerance=_FINE,
         sites="peak",
     )
     pinned: int | None = _row(
@@ -130,6 +151,8 @@ class Figures:
         "Most unified memory at one moment, such as a paged optimizer's state",
         level="managed",
         advice="Allocate less unified memory",
+        tolerance=DEFAULT_TOLERANCE,
+        wide_tolerance=_WIDE,
         per_device=False,
     )
     total: int | None = _row(
@@ -138,6 +161,16 @@ class Figures:
         advice="Hold less at once",
         sites="peak",
         from_zero=True,
+    )
+    reserved_residual: int | None = _row(
+        "What torch's allocator still holds from the driver at the end",
+        level="reserved",
+        advice="Call torch.cuda.empty_cache() once that memory has been freed",
+        tolerance=DEFAULT_TOLERANCE,
+        wide_tolerance=_UNLIMITED,  # a cache that stays is torch's normal behaviour
+        also_gated_as="reserved",
+        at_end=True,
+        needs="empty_cache",
     )
     peak_without_workspaces: int | None = None
     """What an estimate is compared with. It is no figure of its own."""
@@ -155,7 +188,10 @@ FIGURES: dict[str, Figure] = {
     row.name: row.metadata["figure"] for row in fields(Figures) if "figure" in row.metadata
 }
 IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.tolerance)
-MAY_ALSO_GATE = tuple(name for name, row in FIGURES.items() if not (row.tolerance or row.from_zero))
+WIDE = tuple(name for name, figure in FIGURES.items() if figure.wide_tolerance)
+"""Those with a wide tolerance. The other figures in baselines are *close*."""
+CLOSE = tuple(name for name in IN_BASELINES if name not in WIDE)
+MAY_ALSO_GATE = tuple(name for name in WIDE if not FIGURES[name].also_gated_as)
 PEAKS = tuple(name for name, figure in FIGURES.items() if figure.sites == "peak")
 """Those that fall short when an allocation runs out of memory."""
 OF_HOST = tuple(name for name, figure in FIGURES.items() if not figure.per_device)
@@ -164,3 +200,29 @@ NOTABLE_ON_HOST = 64 * KiB
 KNOWN_BEFORE_TEARDOWN = tuple(name for name, row in FIGURES.items() if not row.at_end)
 BESIDE_WORKSPACE = "peak_beside_workspace"
 """The repeatable peak over the time that cuBLAS had a workspace. Baselines keep it too."""
+
+
+def is_held_closely(figure: str, also_gate: Collection[str]) -> bool:
+    return figure in CLOSE or (FIGURES[figure].also_gated_as or figure) in also_gate
+
+
+def allowed_change(
+    figure: str,
+    recorded: int,
+    tolerance: Allowance | None = None,
+    also_gate: Collection[str] = (),
+    *,
+    on_real_card: bool = False,
+) -> int:
+    """How far `figure` may be from `recorded`. A `tolerance` narrows no wide one."""
+    row = FIGURES[figure]
+    usual = (tolerance or row.tolerance or DEFAULT_TOLERANCE).of(recorded)
+    if row.wide_tolerance is None or is_held_closely(figure, also_gate):
+        return usual
+    for_lazy_kernels = _NON_TORCH_ON_A_REAL_CARD * (on_real_card and figure == "non_torch")
+    return max(usual, row.wide_tolerance.of(recorded), for_lazy_kernels)
+
+
+def is_notable(figure: str, size: int | None) -> bool:
+    """Whether that much would fail a section whose baseline has none."""
+    return (size or 0) > allowed_change(figure, 0)

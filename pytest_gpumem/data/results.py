@@ -8,12 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypedDict, TypeVar
 
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, MAY_ALSO_GATE
+from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.notes import Note, NoteData
 from pytest_gpumem.data.schema import Rule
 
 FORMAT: Final = 1
+RULES: Final = 2
+"""The edition of the rules for measuring. Under the first, `reserved` followed the tests' order,
+and neither teardowns, caught allocation errors nor children's own collections were watched."""
 OUT_OF_MEMORY: Final = "out of memory"
 """The `check` of a failure for running out."""
 
@@ -55,7 +58,7 @@ else:
     # The worst device's recorded figures. A baseline may lack all but the residual.
     BaselineData = TypedDict(
         "BaselineData",
-        dict.fromkeys((*IN_BASELINES, *MAY_ALSO_GATE), int | None)
+        dict.fromkeys(IN_BASELINES, int | None)
         | {"residual": int, "kinds": dict[str, int] | None, "modules": dict[str, int] | None},
     )
 
@@ -155,6 +158,9 @@ class SectionData(FigureData):
     tolerance: dict[str, Any] | None  # "size" and "percent", unless each figure has its default
     steady: dict[str, list[int]]  # what baselines compare in place of a figure; busiest card first
     state: StateData | None
+    found: dict[str, int]  # what earlier work had left for it to reuse, by figure
+    failed_allocations: int | None  # those that ran out of memory, outside a sweep or search
+    escaped: list[str]  # the figures that the test's own code kept from being measured
     baseline: BaselineData | None
     estimate: EstimateData | None
     trace: TraceData | None
@@ -206,6 +212,7 @@ class Result(SectionData):
     baseline_id: str  # the same, relative to the folder that has the baselines
     project: str  # that folder, relative to the repository
     migrated_from: int | None  # in an older file: the format of the baselines of its time
+    rules: int | None  # the edition that it was measured under, if that is not the first
     path: str  # relative to the root directory
     line: int | None  # counted from 1
     model: str | None

@@ -41,7 +41,8 @@ _MEASURING = {
     "pinned_by_timing": "pinned depends on how far a DataLoader's thread or the GPU had got; "
     "baselines leave it out, and max_pinned does not",
     "managed": "{size:size} of unified memory, such as a paged optimizer's state, is in neither "
-    "peak nor total; max_managed limits it, and also_gate=['managed'] adds it to the baseline",
+    "peak nor total",
+    "context_counted": "non_torch on cuda:{device} may include the CUDA context that it opened",
     "simulator": "{text}",
     "snapshot": "snapshot for https://pytorch.org/memory_viz: {path}",
     "snapshot_not_saved": "the snapshot could not be saved: {reason}",
@@ -83,7 +84,8 @@ _LIMITS = {
     "section_not_checked": "{section} was not checked: {reason}",
     "checked_nothing": "{check} checked nothing: {reason}",
     "never_entered": "phase {name!r} measured nothing.\nWrite `with gpumem.phase({name!r}):`.",
-    "strict": "{cause}.\n--gpumem-strict fails that.",
+    "strict": "{cause}.\nA strict run fails that{by_ci:?, and runs are strict where CI is set}."
+    "{lacks_gpu:? If this job is meant to have no GPU, pass --gpumem-report-only.}",
     "fault": "{text}",
 }
 
@@ -101,16 +103,24 @@ _OUT_OF_MEMORY = {
     f"cover it.\n{_LEAVE_OUT}",
     "no_longer_fits": "{section} ran out of memory, and fitted when its baseline was recorded.\n"
     f"{_IF_INTENDED}.",
-    "skipped_for_room": "it ran out of memory and skipped, and fitted when its baseline was "
-    "recorded",
+    "skipped_for_room": "it ran out of memory and did not finish, and fitted when its baseline was "
+    "recorded.\nFind the request that no longer fits.",
+    "caught_running_out": "an allocation in {section} ran out of memory and the error was caught; "
+    "all fitted when its baseline was recorded.\nFind the request that no longer fits. "
+    f"{_IF_INTENDED}.",
     "fell_by_running_out": "{subject} fell to {actual:size} from {baseline:size}, but an "
     "allocation ran out of memory and the error was caught.\nFind the request that no longer fits.",
 }
 
 _BASELINES = {
-    "rose": "{subject}{corrected_for:?, corrected for %,} rose by {excess:size}{percentage}: it is "
-    "{actual:exact}, its baseline is {baseline:exact} and the tolerance is {allowed:size}.\n"
-    f"{_IF_INTENDED} and commit the change.{{caveat:?\n%}}",
+    "rose": "{subject} rose by {excess:size}{percentage}: it is {actual:exact}, its baseline is "
+    "{baseline:exact} and the tolerance is {allowed:size}{corrected_for:?, corrected for %}.\n"
+    f"{{remedy:?%. }}{_IF_INTENDED} and commit the change.",
+    "by_rank": "The busiest card is compared with the busiest, and so on down: {now}, against "
+    "{then}.",
+    "lost_figures": "{section} has a baseline for {figures}, which could not be measured: "
+    f"{{reason}}.\n{_IF_INTENDED}.",
+    "escaped": "it has a baseline, and was {cause}.\nMend that, or pass baseline=False.",
     "leaves_more": "{who} leaves {excess:size} more than its baseline, and the tolerance is "
     f"{{allowed:size}}: {{blocks}}.\n{_IF_INTENDED} and commit the change.",
     "left_twice": "{who} leaves {blocks}, as its baseline does, but {first} has left the same and "
@@ -124,9 +134,10 @@ _BASELINES = {
     "damaged_baseline": "{problem}\nMend the file, or restore it from version control.",
     "unrecorded": "{cause}.\nRecord it with --gpumem-update-baselines and commit the change.",
     "incomplete": "{section:?in %, }{cause}.\n--gpumem-complete fails that.",
-    "loose": "loose baseline: {figure} is {actual:size}, well below the recorded {baseline:size}; "
-    "tighten it with --gpumem-update-baselines",
-    "no_longer_gated": "{figure} in {section} has a baseline, and is no longer in also_gate",
+    "improved": "{figure} has improved from {baseline:size} to {actual:size}; record the gain with "
+    "--gpumem-update-baselines",
+    "older_rules": "its baseline does not yet gate reserved, non_torch, collected, managed or "
+    "teardowns by default; record it again",
     "not_yet_recorded": "{figure} in {section} is in also_gate, and not yet in its baseline",
     "did_not_run": "{section} has a baseline and did not run",
     "unused_baseline": "the whole test has an unused baseline",
@@ -165,12 +176,17 @@ _LEAKS = {
 
 _SWEEPS = {
     "point_kept_memory": "changed what is held by {size:size}; later points count from there",
-    "trial_kept_memory": "it kept memory, which does not count for later points",
+    "trial_kept_memory": "it kept memory, which counts for the points that run beside it",
+    "beside_kept_memory": "{section} needs {needed:size} on cuda:{device}, with {kept:size} that "
+    "earlier points have kept, and its {check} is {limit:exact}.\nFind the buffer or cache that "
+    "grows with the arguments. Allocate it once at its full size, or bound it.",
+    "fixtures_have_grown": "earlier tests have grown fixture {names} by {size:size}, which would "
+    "hide that cost from the search.\nThe test runs again, with that fixture set up afresh.",
     "misses_in_sweep": "the estimate misses at {misses} of {points} points; at the worst, "
     "{cause:summary}\n{cause:advice}",
     "not_below": "{axis}={lower} is not below {ratio:?% times }{axis}={higher}{where:? at %}: "
-    "{lower_peak} against {higher_peak}.\nFind what {lower} adds at this shape. Each peak includes "
-    "any cuBLAS workspace, which can outweigh small tensors.",
+    "{lower_peak} against {higher_peak}.\nFind what {lower} adds at this shape. cuBLAS's "
+    "workspaces are in neither peak.",
     "grows_too_fast": "{problem}{where} ({peaks}).\nLook for a tensor that has that axis twice, "
     "such as attention scores. If padding or a fixed temporary sets the peak at these sizes, add "
     "larger ones.",
@@ -183,9 +199,11 @@ _SWEEPS = {
     "Lower `high`, or mend what ended it.",
     "largest_kept_memory": "largest cannot be trusted: the call with n={n} changed what is held by "
     "{size:size}, so each peak depends on the calls before it.\n"
-    "Have the function build and drop all that it uses, or call it once first.",
-    "nothing_fits": "nothing fits the budget of {budget:exact}: even n={n} {outcome}.\n"
-    "Lower `low`, or raise the budget.",
+    "Have the function drop what it builds for one size.",
+    "nothing_fits": "nothing fits {budget}: even n={n} {outcome}.\n"
+    "Lower `low`{has_budget:?, or raise the budget}.",
+    "left_out_of_budget": "largest's budget leaves out {size:size} that other tests and their "
+    "fixtures hold",
 }
 
 _HINTS = {
@@ -197,6 +215,17 @@ _HINTS = {
     "holds it",
     "fragmentation": "the allocator reserved {size:size} more than was ever requested at once: "
     "fragmentation{cure}",
+    "was_lent": "{size:size} had been sent to another process, and stays allocated until "
+    "torch.cuda.ipc_collect() is called",
+    "garbage_in_child": "{size:size} of that is garbage in a child process, which only the "
+    "plugin's collection freed; break the reference cycle, or call gc.collect() there",
+    "starved": "{size:size} of the card was still taken by what {culprit} left behind",
+    "held_to_old_name": "it has no baseline, so it is held to that of {old}, which is gone"
+    "{is_guess:? and may be its old name}",
+    "held_to_other_count": "it used {used}, so it is held to the same bytes in all as its baseline "
+    "for {recorded}",
+    "held_to_no_use": "that fixture has no baseline, so it took no GPU memory when this test was "
+    "recorded",
     "recorded_elsewhere": "since the baseline was recorded, {changes}",
     "in_no_baseline": "no baseline has {blocks}",
     "built_first": "it was the first to need {blocks}; if building that explains the rise, record "

@@ -37,6 +37,7 @@ _ENVIRON = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTEST_ADDOPTS": "",
     "PYTEST_PLUGINS": "",
+    "CI": "",  # some cases are meant to leave a figure unmeasured
     "GITHUB_ACTIONS": "",  # the failures that cases provoke are not for the job's annotations
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -21,9 +21,11 @@ from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.hooks.left_behind import ROWS
 from pytest_gpumem.hooks.outcomes import Outcomes
 from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.hooks.teardowns import TEARDOWNS
 from pytest_gpumem.hooks.upkeep import Upkeep
+from pytest_gpumem.judge.teardown import TeardownData, with_teardown
 from pytest_gpumem.measure.environment import own_version
-from pytest_gpumem.report import ReportError, overview, terminal, write_report
+from pytest_gpumem.report import ReportError, digest, overview, terminal, write_report
 from pytest_gpumem.report.annotations import github_annotations
 from pytest_gpumem.report.junit import junit_properties
 from pytest_gpumem.report.markup import one_line
@@ -38,7 +40,10 @@ class Controller:
         self._config = config
         self._settings = settings
         self._survey = survey
-        self._results: list[Result] = []
+        self._results: dict[tuple[str, str], Result] = {}
+        """The last attempt of each test, by its id and card."""
+        self._remark: tuple[str, str] | None = None
+        """For pytest's own last line: some text, and its colour."""
         self._outcomes = Outcomes(config)
         if settings.strict or settings.update_baselines:
             config.pluginmanager.register(self._outcomes, "gpumem-outcomes")
@@ -47,8 +52,7 @@ class Controller:
         self._errors: list[str] = []
 
     def add_result(self, result: Result) -> None:
-        """For a test that gave no report."""
-        self._results.append(result)
+        self._results[result["nodeid"], result["gpu"] or ""] = result
 
     def add_error(self, error: str) -> None:
         """Fail the run, and say why in the summary."""
@@ -63,10 +67,18 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if result := getattr(report, "gpumem", None):
-            self._results.append(result)
+            self.add_result(result)
             if getattr(self._config.option, "xmlpath", None):
                 report.user_properties = [*report.user_properties, *junit_properties(result)]
-        self._results += getattr(report, ROWS, ())
+        for row in getattr(report, ROWS, ()):
+            self.add_result(row)
+        for teardown in getattr(report, TEARDOWNS, ()):
+            self._add_teardown(teardown, is_shown=report.failed and teardown["was_raised"])
+
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """For a test that the plugin itself runs again."""
+        is_ours = str(report.outcome) == "rerun" and not hasattr(report, "rerun")
+        return ("rerun", "R", "RERUN") if is_ours else None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -98,8 +110,7 @@ class Controller:
         if not (self._only_looked() or session.exitstatus == pytest.ExitCode.USAGE_ERROR):
             self._write_reports(tests, upkeeps[0].checkout.facts(tests))
             is_strict = self._settings.strict and not self._settings.report_only
-            if is_strict:
-                self._require_a_gated_test(tests)
+            self._say_if_nothing_was_gated(tests, is_strict)
             self._say_what_was_not_gated(tests, upkeeps)
             self._say_which_own_code_is_missing(tests)
             for upkeep in upkeeps:
@@ -112,16 +123,25 @@ class Controller:
             pytest.ExitCode.NO_TESTS_COLLECTED,
         ):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._remark = self._remark or ("gpumem failed the run", "red")
 
     # Innermost, so that its place in the summary does not depend on when it was registered.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         yield
         tests = self._tests()
+        if self._remark:
+            _add_to_last_line(terminalreporter, *self._remark)
         if not (tests or self._warnings or self._messages or self._errors):
             return
         terminalreporter.section(terminal.title(tests))
-        for line in terminal.summary_lines(tests, everything=self._config.option.verbose > 0):
+        in_full = self._config.option.verbose > 0
+        # A run that only reports is made to be read.
+        if in_full or self._settings.report_only:
+            lines = terminal.summary_lines(tests, everything=in_full)
+        else:
+            lines = digest.summary_lines(tests, is_recording=self._settings.update_baselines)
+        for line in lines:
             terminalreporter.line(line)
         for warning in self._warnings:
             terminalreporter.line(warning, yellow=True, bold=True)
@@ -135,9 +155,17 @@ class Controller:
         terminalreporter.line(f"gpumem: {terminal.counts(tests)}", bold=True)
 
     def _tests(self) -> list[Result]:
-        """The last attempt of each, in an order that neither shuffling nor xdist can change."""
-        latest = {(result["nodeid"], result["gpu"] or ""): result for result in self._results}
-        return _in_order(latest.values())
+        """In an order that neither shuffling nor xdist can change."""
+        return _in_order(self._results.values())
+
+    def _add_teardown(self, teardown: TeardownData, is_shown: bool) -> None:
+        fails = not self._settings.report_only
+        for nodeid, gpu in dict.fromkeys(map(tuple, teardown["users"])):
+            if result := self._results.get((nodeid, gpu)):
+                self.add_result(with_teardown(result, teardown, fails))
+        if fails and not is_shown:
+            user = teardown["answerable"][0]
+            self._errors += [f"{user}: {failure['message']}" for failure in teardown["failures"]]
 
     def _upkeeps(self, tests: list[Result], pruning: bool) -> list[Upkeep]:
         """One for each project, the main one first."""
@@ -192,7 +220,8 @@ class Controller:
         for kind, path in self._settings.reports.items():
             try:
                 write_report(kind, document, path)
-                self._messages.append(f"wrote {path}")
+                is_inside = path.is_relative_to(here := self._settings.invocation_dir)
+                self._messages.append(f"wrote {path.relative_to(here) if is_inside else path}")
             except ReportError as error:
                 self._errors.append(str(error))
 
@@ -225,12 +254,37 @@ class Controller:
             if name not in sys.modules and not importlib.util.find_spec(name)
         ]
 
-    def _require_a_gated_test(self, tests: list[Result]) -> None:
-        if not any(test["gated"] and test["kind"] == "test" for test in tests):
+    def _say_if_nothing_was_gated(self, tests: list[Result], is_strict: bool) -> None:
+        tests = [test for test in tests if test["kind"] == "test"]
+        if any(test["gated"] for test in tests):
+            return
+        if self._survey.has_tests_to_gate and not any(test["failures"] for test in tests):
+            self._remark = "no GPU memory was measured: nothing was gated", "yellow"
+            if any(test["peak"] is not None for test in tests):
+                self._remark = "gpumem: nothing was gated", "yellow"
+        if is_strict and not self._settings.strict_by_ci:
             self._errors.append(
                 "--gpumem-strict: this run gated no test; "
                 "none was measured and compared with a baseline or a limit"
             )
+        # In CI, a job that selects no such test is none of the plugin's business.
+        elif is_strict and self._remark and all(test["peak"] is None for test in tests):
+            self._errors.append(
+                "this run gated no test: all were skipped or not measured, and runs are strict "
+                "where CI is set. If this job is meant to have no GPU, pass --gpumem-report-only."
+            )
+
+
+def _add_to_last_line(reporter: Any, text: str, colour: str) -> None:
+    """As in "3 passed, nothing was gated in 0.10s". Many people read no other line."""
+    build = reporter.build_summary_stats_line
+
+    def with_remark() -> tuple[list[tuple[str, dict[str, bool]]], str]:
+        parts, main_colour = build()
+        remark = text, {colour: True, "bold": True}
+        return [*parts, remark], colour if main_colour == "green" else main_colour
+
+    reporter.build_summary_stats_line = with_remark
 
 
 def _in_order(tests: Iterable[Result]) -> list[Result]:

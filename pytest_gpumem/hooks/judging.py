@@ -7,8 +7,9 @@ import functools
 import pytest
 
 from pytest_gpumem import simulator
-from pytest_gpumem.baselines.entries import GROUPS, Entry
-from pytest_gpumem.baselines.layout import SUFFIX, gpu_name
+from pytest_gpumem.baselines.entries import GROUPS, Entry, has_older_rules
+from pytest_gpumem.baselines.layout import SUFFIX, gpu_name, module_of
+from pytest_gpumem.baselines.renames import Predecessor, find_predecessors
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.checks.sharing.known import SharedState, has_state
 from pytest_gpumem.config.options import Settings
@@ -32,6 +33,7 @@ class Judging:
         self.stores = stores
         self._survey = survey
         self._shared = functools.cache(self._read_shared)
+        self._predecessors = functools.cache(self._find_predecessors)
 
     @property
     def non_torch_allowance(self) -> int:
@@ -48,7 +50,13 @@ class Judging:
             facts |= {str(name): without_secrets(str(value)) for name, value in more.items()}
         settings = self._settings
         return Policy(
-            settings.strict, settings.update_baselines, allowance, facts, settings.complete
+            settings.strict,
+            settings.update_baselines,
+            allowance,
+            facts,
+            settings.complete,
+            settings.strict_by_ci,
+            on_real_card=not simulator.active(),
         )
 
     @functools.cached_property
@@ -76,7 +84,29 @@ class Judging:
             return Baseline(filing, damage=str(error))
         entries = {cards: self._with_local_names(e, attempt, store) for cards, e in entries.items()}
         shared = self._shared(store, filing.gpu, bool(self._survey.selected))
-        return Baseline(filing, f"{store.folder.name}/{file}{SUFFIX}", entries, shared=shared)
+        is_new = not entries and attempt.kind == "test" and self._survey.selected
+        former = self._predecessors(store, filing.gpu).get(stored_id, ()) if is_new else ()
+        return Baseline(
+            filing,
+            f"{store.folder.name}/{file}{SUFFIX}",
+            entries,
+            shared=shared,
+            predecessors=former,
+            project_has_any=store.has_baselines,
+        )
+
+    def was_imported_in_a_recording(self, path: str, gpu: str) -> bool:
+        store = self.stores.of(path)
+        module = store.project.id_of(path)
+        return any(
+            not ("kind" in entry or has_older_rules(entry))
+            for (_, nodeid), entries in store.tests_on(gpu).items()
+            if module_of(nodeid) == module
+            for entry in entries.values()
+        )
+
+    def _find_predecessors(self, store: Store, gpu: str) -> dict[str, list[Predecessor]]:
+        return find_predecessors(store, self._survey.collected_in(store), gpu)
 
     def _read_shared(self, store: Store, gpu: str, has_collected: bool) -> SharedState:
         """Which tests are gone is known only once collection is over."""

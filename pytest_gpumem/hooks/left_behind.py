@@ -102,7 +102,8 @@ class LeftBehind:
             return
         rise = meter.rise_outside_sections()
         if self._has_failed:  # its traceback holds its tensors, and it would not be recorded
-            meter.take_unclaimed(lambda _: False)
+            for block in meter.take_unclaimed(lambda _: False):
+                block.left_by = marker.stable_nodeid(item)
             return
         release(item, [])
         with without_fixture_values(item):
@@ -148,7 +149,11 @@ class LeftBehind:
             kind=kind,
         )
         policy = self._judging.policy
-        judgement = judge_left_behind(attempt, self._judging.baseline_of(attempt), policy)
+        baseline = self._judging.baseline_of(attempt)
+        left_nothing = kind == "import" and self._judging.was_imported_in_a_recording(
+            identity.nodeid, baseline.filing.gpu or ""
+        )
+        judgement = judge_left_behind(attempt, baseline, policy, left_nothing)
         state.lend(judgement.borrowed, identity.nodeid)
         fails = judgement.failures and not self._settings.report_only
         if sum(block.size for block in blocks) >= SMALLEST_STATE:

@@ -56,11 +56,6 @@ class Outcomes:
             if any(section["baseline"] for section in (test, *test["phases"], *test["fixtures"]))
         }
         open_ones = recorded - compared - self._failed
-        if unmarked := sorted(open_ones & self.passed - measured):
-            yield (
-                f"not measured, though they have a baseline: {some_of(unmarked)}; "
-                "mark them, or pass --gpumem-all"
-            )
         if opted_out := sorted(open_ones & self.passed & measured):
             yield (
                 f"not compared, though they have a baseline: {some_of(opted_out)}; "

@@ -30,6 +30,8 @@ from pytest_gpumem.hooks import simulated_values, snapshots, variation
 from pytest_gpumem.hooks.instruments import Instruments
 from pytest_gpumem.hooks.judging import Judging
 from pytest_gpumem.hooks.leftovers import release, without_fixture_values
+from pytest_gpumem.hooks.surroundings import SurroundingsOfItem
+from pytest_gpumem.hooks.wide_fixtures import Instance
 from pytest_gpumem.judge import explain
 from pytest_gpumem.judge.result import result_of
 from pytest_gpumem.judge.verdict import Judgement, Preview, judge, preview
@@ -58,6 +60,8 @@ class _Run:
     preview: Preview | None = None
     judgement: Judgement | None = None
     tracebacks: list[TracebackType] = dataclasses.field(default_factory=list)
+    fixtures: list[Instance] = dataclasses.field(default_factory=list)
+    surroundings: SurroundingsOfItem | None = None
     process_group: ExitStack = dataclasses.field(default_factory=ExitStack)
 
 
@@ -169,12 +173,17 @@ class Runner:
         run.judgement = self._judge(run)
         if attempt.completed or attempt.own_outcome == "skipped":
             run.announcer.raise_new(run.judgement.failures)
+        elif attempt.own_outcome == "xfailed" and not run.item.get_closest_marker("xfail"):
+            run.announcer.raise_new([f for f in run.judgement.failures if f.check == "baseline"])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        crash = getattr(report.longrepr, "reprcrash", None)
+        if crash and call.excinfo and isinstance(call.excinfo.value, CheckFailed):
+            crash.message = crash.message.partition("\n")[0]  # in CI, pytest would repeat it all
         if run := self._run:
             self._observe(run, report, call.excinfo.value if call.excinfo else None)
             if report.when == "teardown":
@@ -193,8 +202,9 @@ class Runner:
             drop_last_traceback()
             if log_records := self._instruments.log_records:
                 log_records.begin_test(item)
+            run.surroundings = SurroundingsOfItem(item, self._instruments)
             try:
-                recording.start(meter)
+                recording.start(meter, run.surroundings)
             except KeywordError as error:
                 raise pytest.UsageError(f"gpumem marker of {item.nodeid}: {error}") from None
         return run
@@ -208,6 +218,8 @@ class Runner:
     def _preview(self, run: _Run) -> Preview:
         attempt = run.recording.attempt
         run.preview = preview(attempt, self._judging.baseline_of(attempt), self._judging.policy)
+        run.announcer.examination = run.preview.examination
+        self._look_for_who_starved_it(run)
         if attempt.completed and any(failure.figure for failure in run.preview.failures):
             run.recording.look_for_unused_graphs(run.recording.whole)
         return run.preview
@@ -221,6 +233,12 @@ class Runner:
         if state := self._instruments.state:
             attempt.borrowers = state.borrowers()
         judgement = judge(attempt, baseline, self._judging.policy, run.preview)
+        self._look_for_who_starved_it(run)
+        if attempt.completed and attempt.test.wants_baseline and (gpu := baseline.filing.gpu):
+            for fixture in run.fixtures:
+                fixture.users.append((attempt.identity.nodeid, gpu))
+                if baseline.entries or not (fixture.answerable and fixture.answerable[1].entries):
+                    fixture.answerable = attempt, baseline
         if state:
             state.lend(judgement.borrowed, attempt.identity.nodeid)
         if attempt.completed and any(failure.figure for failure in judgement.failures):
@@ -229,9 +247,18 @@ class Runner:
 
     def _attach_fixtures(self, run: _Run) -> None:
         if (wide := self._instruments.wide_fixtures) and run.recording.running:
-            used = wide.used_by(run.item)
-            if used or run.recording.attempt.fixtures:
-                run.recording.set_fixtures(used)
+            run.fixtures = wide.used_by(run.item)
+            for fixture in run.fixtures:
+                fixture.is_used = True
+            if run.fixtures or run.recording.attempt.fixtures:
+                run.recording.set_fixtures([fixture.setup for fixture in run.fixtures])
+
+    def _look_for_who_starved_it(self, run: _Run) -> None:
+        attempt = run.recording.attempt
+        sections = (attempt.test, *attempt.fixtures)
+        if run.surroundings and any(each.measurement.failed_allocations for each in sections):
+            hint = run.surroundings.starved_by(attempt.test.measurement)
+            attempt.hints += [hint] if hint and hint not in attempt.hints else []
 
     def _before_wide_teardown(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         run = self._run
@@ -245,7 +272,7 @@ class Runner:
         if not run.recording.running:
             return
         if wide := self._instruments.wide_fixtures:
-            wide.end_teardown()
+            wide.resume_test()
         self._attach_fixtures(run)
         release(run.item, run.tracebacks)
         with without_fixture_values(run.item) if run.recording.may_hold_memory else nullcontext():
@@ -256,6 +283,8 @@ class Runner:
         if state := self._instruments.state:
             measurement = run.recording.attempt.test.measurement
             state.name(measurement.blocks_left(), run.item.nodeid)
+            if (size := max(t["non_torch"].change for t in measurement.totals.values())) > 0:
+                state.left_outside_torch[run.item.nodeid] = size
             state.name_pinned(measurement, run.item.nodeid)
 
     def _observe(self, run: _Run, report: pytest.TestReport, error: BaseException | None) -> None:
@@ -296,6 +325,8 @@ class Runner:
         recording = run.recording
         recording.catch_up()
         recording.look_for_unused_graphs(recording.whole, ran_out=True)
+        self._attach_fixtures(run)
+        self._look_for_who_starved_it(run)
         failure = explain.out_of_memory(recording.attempt.test.measurement, size_asked_for(error))
         recording.attempt.findings.append(Findings([failure]))
         report.sections.append(("gpumem", run.announcer.describe([failure])))

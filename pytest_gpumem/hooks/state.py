@@ -28,6 +28,8 @@ class State:
         self._heap = Heap(judging.stores.projects.top)
         self._just_found: dict[Block, list[Holder]] = {}
         self._pinned: Counter[str] = Counter()  # the bytes under each holder, when last looked at
+        self.left_outside_torch: Counter[str] = Counter()
+        """By test. Whether it has been freed since is not known."""
         self.fixture_values: Callable[[], Iterable[Root]] = tuple
         """Those of the wider fixtures that are set up, oldest first."""
 
@@ -49,6 +51,7 @@ class State:
         blocks = [block for block in blocks if block.alive and block.holder is None]
         found, spellings = self.holders_of(blocks), self._speller(nodeid)
         for block in blocks:
+            block.left_by = None if fixture else nodeid
             if not (holders := found.get(block)):
                 block.private, block.name = (
                     fixture is not None,
@@ -75,6 +78,11 @@ class State:
         measurement.pinned_before = dict(before)
         if measurement.pinned_residual > 0:
             measurement.pinned_left = dict(self._pinned - before)
+
+    def reached_from(self, values: Iterable[object]) -> set[Where]:
+        from pytest_gpumem.measure.heap.holders import Root  # it imports torch
+
+        return self._heap.find(set(), [Root("", value, "") for value in values])[1]
 
     def borrowers(self) -> dict[tuple[str, int], str]:
         return {key: block.borrower or "" for key, block in self._inventory.borrowed.items()}

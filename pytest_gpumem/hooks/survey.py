@@ -28,6 +28,8 @@ class Survey:
         self.collected_in = functools.cache(self._collected_in)
         self.selected: list[pytest.Item] = []
         """The tests that will run, if one of them is measured."""
+        self.has_tests_to_gate = False
+        """Some were selected, or a module that has baselines was skipped."""
         self._has_collected = self._collection_failed = False
 
     @functools.cached_property
@@ -62,6 +64,7 @@ class Survey:
             "usage_errors": self.usage_errors,
             "suite": vars(self.suite) if is_needed else {},
             "checkout": checkout.paths,
+            "has_tests_to_gate": self.has_tests_to_gate,
             "has_collected": self._has_collected,
             "collection_failed": self._collection_failed,
         }
@@ -72,6 +75,7 @@ class Survey:
             for name, found in data["suite"].items():
                 getattr(self.suite, name).update(found)
             self.workers_paths |= data["checkout"]
+            self.has_tests_to_gate |= data["has_tests_to_gate"]
             self._has_collected |= data["has_collected"]
             self._collection_failed |= data["collection_failed"]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 from pytest_gpumem.baselines.checkout import Checkout
@@ -44,7 +45,11 @@ class Upkeep:
     def messages(self, everything: bool) -> tuple[list[str], list[str]]:
         """Those of renamed work that grew, and the rest."""
         updating = self._settings.update_baselines
-        grown, others = upkeep.rename_lines(self._renames, self._tolerance, everything)
+        # A test that has failed against its old name's baseline has said so itself.
+        told = {(t["baseline_id"], t["gpu"]) for t in self._tests if t["outcome"] == "failed"}
+        untold = [pair for pair in self._renames.pairs if everything or pair.owner not in told]
+        renames = replace(self._renames, pairs=untold)
+        grown, others = upkeep.rename_lines(renames, self._tolerance, everything)
         cards = [] if updating else self._other_cards()
         advice = upkeep.rename_advice(self._renames, updating, self._pruning)
         damage = () if updating else self._store.damage.items()

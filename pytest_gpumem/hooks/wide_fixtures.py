@@ -4,17 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpumem.baselines.entries import OF_TEARDOWN
 from pytest_gpumem.hooks.state import State
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
+    from pytest_gpumem.judge.attempt import Attempt, Baseline
     from pytest_gpumem.measure.heap.holders import Root
     from pytest_gpumem.measure.meter import Meter
     from pytest_gpumem.measure.section import OpenSection
+
+
+@dataclass(eq=False)
+class Instance:
+    """A wider fixture, from one setup to its teardown."""
+
+    setup: Measurement
+    node: Any
+    """The class, module or session that it lasts for."""
+    is_used: bool = False
+    """By a measured test."""
+    users: list[tuple[str, str]] = field(default_factory=list)
+    """The id and card of each test that keeps it in its baseline."""
+    answerable: tuple[Attempt, Baseline] | None = None
+    """The user whose baseline its teardown is compared with."""
+    teardown: Measurement | None = None
 
 
 class WideFixtures:
@@ -22,13 +41,16 @@ class WideFixtures:
         self._meter = meter
         self._state = state
         state.fixture_values = self._values
-        self._live: dict[pytest.FixtureDef[Any], Measurement] = {}
+        self._live: dict[pytest.FixtureDef[Any], Instance] = {}
         self._got: dict[pytest.FixtureDef[Any], list[pytest.FixtureDef[Any]]] = {}
         """The fixtures behind each one that a later user's own record would not show."""
-        self._teardown: OpenSection | None = None
+        self._pause: OpenSection | None = None
+        self._tearing_down: dict[pytest.FixtureDef[Any], tuple[Instance, OpenSection]] = {}
+        self.torn_down: list[Instance] = []
+        """Those whose teardown has been measured, and not yet judged."""
 
     def before_any_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> None:
-        self.end_teardown()
+        self.resume_test()
         if fixturedef.argname in fixturedef.argnames:
             self._got[fixturedef] = [request._fixture_defs[fixturedef.argname]]
 
@@ -44,6 +66,8 @@ class WideFixtures:
             return value
 
         request.getfixturevalue = get_and_note
+        # Added first, so run last: after the fixture's own teardown.
+        request.addfinalizer(lambda: self._end_teardown(fixturedef, request._pyfuncitem.nodeid))
         opened = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
         try:
             yield
@@ -55,29 +79,40 @@ class WideFixtures:
             self._state.name(measurement.blocks_left(), nodeid, fixturedef.argname)
             self._state.name_pinned(measurement, nodeid)
             self._meter.count_as_held_before()
-            self._live[fixturedef] = measurement
+            self._live[fixturedef] = Instance(measurement, request.node)
 
     def begin_teardown(self, fixturedef: pytest.FixtureDef[Any], during_test: bool) -> None:
-        self._live.pop(fixturedef, None)
-        self._got.pop(fixturedef, None)
         # A new parameter replaces the fixture inside the next test's setup. pytest drops the old
         # value after the last hook of its teardown, so the pause lasts until the next setup.
-        if during_test and self._teardown is None:
-            self._teardown = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
-        self._meter.suspect_garbage(old=True)
+        if during_test and self._pause is None:
+            self._pause = self._meter.open(fixturedef.argname, Needs(), exclusive=True)
+        if (instance := self._live.get(fixturedef)) and instance.is_used:
+            name = fixturedef.argname + OF_TEARDOWN
+            section = self._meter.open(name, Needs(), exclusive=True)
+            self._tearing_down[fixturedef] = instance, section
 
-    def end_teardown(self) -> None:
-        if self._teardown:
+    def resume_test(self) -> None:
+        if self._pause:
             self._meter.suspect_garbage(old=True)
-            self._meter.close(self._teardown)
-            self._teardown = None
+            self._meter.close(self._pause)
+            self._pause = None
 
-    def used_by(self, item: pytest.Item) -> list[Measurement]:
+    def used_by(self, item: pytest.Item) -> list[Instance]:
         """Those that it got through `getfixturevalue` or an override are included."""
         found = list(fixtures_of(item).values())
         for fixturedef in found:  # it grows meanwhile
             found += [other for other in self._got.get(fixturedef, ()) if other not in found]
         return [self._live[each] for each in dict.fromkeys(found) if each in self._live]
+
+    def _end_teardown(self, fixturedef: pytest.FixtureDef[Any], nodeid: str) -> None:
+        if fixturedef in self._tearing_down:
+            instance, section = self._tearing_down.pop(fixturedef)
+            instance.teardown = self._meter.close(section)
+            self._state.name(instance.teardown.blocks_left(), nodeid, fixturedef.argname)
+            self.torn_down.append(instance)
+        self._live.pop(fixturedef, None)
+        self._got.pop(fixturedef, None)
+        self._meter.suspect_garbage(old=True)
 
     def _values(self) -> list[Root]:
         from pytest_gpumem.measure.heap.holders import Root  # it imports torch

@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 
 from pytest_gpumem import parallel, simulator
+from pytest_gpumem.config import marker
+from pytest_gpumem.config.collection import members_key
 from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.config.stores import Stores
@@ -16,8 +18,11 @@ from pytest_gpumem.hooks.controller import Controller
 from pytest_gpumem.hooks.instruments import Instruments
 from pytest_gpumem.hooks.judging import Judging
 from pytest_gpumem.hooks.left_behind import LeftBehind
+from pytest_gpumem.hooks.recorded import Recorded
 from pytest_gpumem.hooks.runner import Runner
+from pytest_gpumem.hooks.surroundings import FreshFixtures
 from pytest_gpumem.hooks.survey import Survey
+from pytest_gpumem.hooks.teardowns import Teardowns
 from pytest_gpumem.simulator import simulation
 
 
@@ -52,6 +57,17 @@ class Wiring:
             config.pluginmanager.register(controller, "gpumem-controller")
             parallel.register_for_controller(config, controller)
 
+    def mark_recorded(self, items: list[pytest.Item]) -> None:
+        recorded, option = Recorded(self._stores), self._config.option
+        for item in items:
+            if not marker.is_measured(item) and recorded.has_test(item):
+                item.add_marker(marker.NAME)
+        # Under these, nobody can say whether a skipped module's tests would have been selected.
+        if not (option.keyword or option.markexpr or getattr(option, "lf", False)):
+            collectors = self._config.stash.get(members_key, {}).items()
+            skipped = (nodeid for nodeid, members in collectors if members is None)
+            self._survey.has_tests_to_gate |= any(map(recorded.has_module, skipped))
+
     def add_tests(self, measured: list[pytest.Item], items: list[pytest.Item]) -> None:
         """`items` is all that will run, and is emptied if a marker is not valid."""
         try:
@@ -65,7 +81,7 @@ class Wiring:
             self._survey.usage_errors.append(str(error))
             items.clear()
             return
-        self._survey.selected = list(items)
+        self._survey.selected, self._survey.has_tests_to_gate = list(items), True
         self.runner()
         parallel.register_for_tests(self._config, measured, self._stores)
 
@@ -78,6 +94,8 @@ class Wiring:
             tools = Instruments(config, settings, judging), judging
             plugins.register(runner := Runner(config, settings, *tools), "gpumem-runner")
             plugins.register(LeftBehind(config, settings, *tools), "gpumem-left-behind")
+            plugins.register(Teardowns(settings, *tools), "gpumem-teardowns")
+            plugins.register(FreshFixtures(), "gpumem-fresh-fixtures")
         return runner
 
     def pytest_sessionfinish(self) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import gpu_name
+from pytest_gpumem.baselines.renames import Predecessor
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import Section
 from pytest_gpumem.checks.sharing.known import SharedState
@@ -69,6 +70,11 @@ class Attempt:
     def why_not_measured(self) -> str | None:
         return self.obstacle or self.test.measurement.unknown.get("peak")
 
+    @property
+    def has_escaped(self) -> bool:
+        """Whether it is the test's own doing that it was not measured."""
+        return not self.obstacle and "peak" in self.test.measurement.escaped
+
 
 class Filing(NamedTuple):
     """Where in the baselines a test belongs."""
@@ -88,6 +94,9 @@ class Baseline(NamedTuple):
     damage: str | None = None
     """Why the file cannot be read, if so."""
     shared: SharedState = SharedState()
+    predecessors: Sequence[Predecessor] = ()
+    """If there are no `entries`. With several, it is not known which one it replaced."""
+    project_has_any: bool = True
 
 
 class Policy(NamedTuple):
@@ -98,11 +107,14 @@ class Policy(NamedTuple):
     non_torch_allowance: int = 0
     environment: Mapping[str, str] = {}
     complete: bool = False
+    strict_by_ci: bool = False
+    """It is strict only because it runs in CI, where a project with no baselines needs none."""
+    on_real_card: bool = False
 
 
 def filing_of(attempt: Attempt, simulated: bool) -> Filing:
     """By the cards on which the test or its fixtures asked for memory, else by the first one."""
-    if attempt.why_not_measured or not attempt.card_names:
+    if not attempt.card_names or (attempt.why_not_measured and not attempt.has_escaped):
         return Filing()
     used = {
         device

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pytest_gpumem.baselines.entries import Entry, Record, count_key, find_record
-from pytest_gpumem.checks.baseline import check_baseline, check_some_use
-from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined
+from pytest_gpumem.baselines.entries import Entry, Record, count_key, find_record, has_older_rules
+from pytest_gpumem.checks.baseline import check_baseline
+from pytest_gpumem.checks.escapes import check_escapes
+from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined, failed
 from pytest_gpumem.checks.section import (
     WHOLE_TEST,
     Circumstances,
@@ -27,12 +28,17 @@ from pytest_gpumem.checks.sharing.change import (
 )
 from pytest_gpumem.checks.table import check_keywords
 from pytest_gpumem.data.environment import takes_workspace_per_operation
-from pytest_gpumem.data.figures import FIGURES, IN_BASELINES, KNOWN_BEFORE_TEARDOWN
+from pytest_gpumem.data.figures import FIGURES, KNOWN_BEFORE_TEARDOWN
 from pytest_gpumem.data.notes import Note
+from pytest_gpumem.data.wording import RAN_OUT
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
 from pytest_gpumem.judge.explain import explained
-
-_NO_USE: Record = dict.fromkeys(IN_BASELINES, 0)
+from pytest_gpumem.judge.predecessors import (
+    Substitute,
+    on_as_many_cards,
+    substitute_entry,
+    substitute_records,
+)
 
 
 class Examined(NamedTuple):
@@ -63,7 +69,7 @@ def examine(
 ) -> Examination:
     """Sections that the `earlier` examination settled are not examined again."""
     entry = entry_for(baseline, policy) if attempt.completed else None
-    examiner = Examiner(attempt, baseline, policy, entry or {}, torn_down)
+    examiner = Examiner(attempt, baseline, policy, {} if entry is None else entry, torn_down)
     settled = earlier and earlier.final and earlier.entry is entry and not examiner.has_state
     known = dict(earlier.sections) if earlier and settled else {}
     known.pop(WHOLE_TEST, None)
@@ -91,7 +97,10 @@ class Examiner:
         self, attempt: Attempt, baseline: Baseline, policy: Policy, entry: Entry, torn_down: bool
     ) -> None:
         self._attempt, self._baseline, self._policy = attempt, baseline, policy
-        self._entry, self._torn_down = entry, torn_down
+        self._torn_down = torn_down
+        self._substitute = substitute_entry(baseline) if entry is _NO_ENTRY else None
+        self._entry = entry = self._substitute.record if self._substitute else entry
+        self._substitutes = substitute_records(attempt, entry) if entry else {}
         self._workspace_moved = _workspace_move(entry.get("environment", {}), policy.environment)
         measurement, record = attempt.test.measurement, find_record(entry, *WHOLE_TEST) or {}
         self._of_test = state_change(measurement, record, baseline.shared)
@@ -106,25 +115,30 @@ class Examiner:
             self._attempt.gpus,
             self._policy.non_torch_allowance,
             self._workspace_moved,
+            self._policy.on_real_card,
+            has_older_rules(self._entry),
         )
-        by_keywords = explained(check_keywords(section, circumstances), section.measurement)
-        if not (section.wants_baseline and self._entry):
-            return Examined(by_keywords)
-        record = find_record(self._entry, *section.id)
-        change = self._change(section, record or _NO_USE)
+        record = find_record(self._entry, *section.id) if section.wants_baseline else None
+        substitutes = [s for s in (self._substitute, self._substitutes.get(section.id)) if s]
+        own = None if substitutes else record
+        by_keywords = explained(check_keywords(section, circumstances), section.measurement, own)
+        if section.id in self._substitutes:
+            record = self._substitutes[section.id].record
         if record is None:
-            only_borrows = bool(section.id.kind == "fixture" and change.borrowed)
-            breaches = (
-                only_borrows and check_baseline(section, _NO_USE, circumstances, change).failures
-            )
-            return Examined(
-                by_keywords, change=change, needs_no_record=only_borrows and not breaches
-            )
+            return Examined(by_keywords)
+        if self._substitute:
+            record = on_as_many_cards(record, section, max(self._baseline.filing.gpus_used, 1))
+        change = self._change(section, record)
         if self.must_wait and section.id.kind != "fixture":
-            return Examined(by_keywords, record=record)
+            return Examined(by_keywords, record=own)
         compared = self._compare(section, record, circumstances, change)
+        compared = explained(compared, section.measurement, record, change)
+        if not substitutes:
+            return Examined(by_keywords, compared, record, change)
+        compared = _against_substitutes(compared, substitutes)
+        only_borrows = section.id.kind == "fixture" and change.borrowed and not compared.failures
         return Examined(
-            by_keywords, explained(compared, section.measurement, record, change), record, change
+            by_keywords, compared, None, change, bool(only_borrows and not self._substitute)
         )
 
     def _change(self, section: Section, record: Record) -> StateChange:
@@ -143,8 +157,8 @@ class Examiner:
         self, section: Section, record: Record, circumstances: Circumstances, change: StateChange
     ) -> Findings:
         found = [check_baseline(section, record, circumstances, change)]
-        if self._policy.strict:
-            found.append(check_some_use(section, record, change))
+        if not any(failure.code in RAN_OUT for failure in found[0].failures):
+            found.append(check_escapes(section, record, circumstances, change))
         if change is UNCHANGED or section.id.kind == "phase":
             return combined(found)
         residual_failed = any(failure.figure == "residual" for failure in found[0].failures)
@@ -161,8 +175,22 @@ class Examiner:
         if change.inherited_by_holder:
             hints.append(Note("found_built", size=change.inherited))
         findings = combined(found)
-        failures = [replace(failure, hints=tuple(hints)) for failure in findings.failures]
+        failures = [
+            replace(failure, hints=(*failure.hints, *hints)) for failure in findings.failures
+        ]
         return replace(findings, failures=failures)
+
+
+def _against_substitutes(compared: Findings, substitutes: list[Substitute]) -> Findings:
+    """The section still has no baseline of its own, so nothing but a failure counts."""
+    is_same_work = all(each.is_same_work for each in substitutes)
+    reasons = [each.why for each in substitutes]
+    failures = [
+        replace(failure, hints=(*reasons, *failure.hints))
+        for failure in compared.failures
+        if is_same_work or failure.is_a_rise
+    ]
+    return failed(*failures) if failures else NOTHING
 
 
 def _workspace_move(then: Mapping[str, str], now: Mapping[str, str]) -> WorkspaceMove | None:

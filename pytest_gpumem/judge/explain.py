@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
-from pytest_gpumem.baselines.entries import Record
+from pytest_gpumem.baselines.entries import Record, recorded_sizes
 from pytest_gpumem.baselines.traces import record_less_residual, trace_less_residual
 from pytest_gpumem.checks.failure import Failure, Findings
 from pytest_gpumem.checks.section import WHOLE_TEST
@@ -74,10 +74,12 @@ def notable_part(measurement: Measurement) -> int:
     return max((measurement.peak or 0) // 10, MiB)
 
 
-def with_waiting_garbage(failure: Failure, measurement: Measurement, waiting: int) -> Failure:
+def with_waiting_garbage(
+    failure: Failure, measurement: Measurement, waiting: int, record: Record | None
+) -> Failure:
     """For a test that fails before its last collection, which will free `waiting` bytes more."""
-    size = (measurement.collected or 0) + waiting
-    if not waiting or size < notable_part(measurement):
+    size = _in_cycles(measurement) + waiting
+    if not (waiting and _cycles_may_explain(failure, measurement, size, record)):
         return failure
     others = (hint for hint in failure.hints if hint.code != "was_in_cycles")
     return dataclasses.replace(failure, hints=(*others, Note("is_in_cycles", size=size)))
@@ -100,7 +102,9 @@ def _explained(
     change: StateChange = UNCHANGED,
 ) -> Failure:
     failure = _with_processes(_with_trace(failure, measurement, record, change), measurement)
-    return dataclasses.replace(failure, hints=(*failure.hints, *_hints(measurement, failure.check)))
+    return dataclasses.replace(
+        failure, hints=(*failure.hints, *_hints(failure, measurement, record))
+    )
 
 
 def _with_trace(
@@ -142,16 +146,38 @@ def _with_processes(failure: Failure, measurement: Measurement) -> Failure:
     return _led_by(["By process:", *lines], failure)
 
 
-def _hints(measurement: Measurement, check: str) -> list[Note]:
+def _hints(failure: Failure, measurement: Measurement, record: Record | None) -> list[Note]:
     """What a failed section's own figures suggest."""
-    found = []
-    peak, collected, reserved = measurement.peak or 0, measurement.collected, measurement.reserved
-    if collected and (check == "max_collected" or collected >= notable_part(measurement)):
-        found.append(Note("was_in_cycles", size=collected))
-    idle = (reserved or 0) - peak
-    if check in ("max_reserved", OUT_OF_MEMORY) and idle >= max(peak // 4, 32 * MiB):
+    found, peak, in_cycles = [], measurement.peak or 0, _in_cycles(measurement)
+    lent = (measurement.collected or 0) - in_cycles
+    if failure.figure == "collected" and failure.check != "leak":
+        is_lent = lent > in_cycles
+        found.append(
+            Note("was_lent", size=lent) if is_lent else Note("was_in_cycles", size=in_cycles)
+        )
+    elif is_of_height(failure) and _cycles_may_explain(failure, measurement, in_cycles, record):
+        found.append(Note("was_in_cycles", size=in_cycles))
+    idle = (measurement.reserved or 0) - peak
+    is_of_room = failure.figure == "reserved" or failure.check == OUT_OF_MEMORY
+    if is_of_room and failure.check != "leak" and idle >= max(peak // 4, 32 * MiB):
         found.append(Note("fragmentation", size=idle, cure=_cure(measurement.allocator_settings)))
     return found
+
+
+def _in_cycles(measurement: Measurement) -> int:
+    lent = max((step["lent"].change for step in measurement.totals.values()), default=0)
+    return max((measurement.collected or 0) - lent, 0)
+
+
+def _cycles_may_explain(
+    failure: Failure, measurement: Measurement, size: int, record: Record | None
+) -> bool:
+    """Many models end up in a cycle in every run, which says nothing about why a figure rose."""
+    if record is not None and "collected" in record:
+        size -= recorded_sizes(record, "collected")[0]
+    elif failure.check == "baseline":
+        return False  # nobody knows whether they grew
+    return size >= max(notable_part(measurement), failure.cause.root.fields.get("excess", 0) // 2)
 
 
 def _built_unused_graph(failure: Failure, attempt: Attempt) -> bool:

@@ -9,12 +9,16 @@ from pytest_gpumem.checks.failure import Failure
 from pytest_gpumem.checks.section import WHOLE_TEST
 from pytest_gpumem.checks.sharing.change import by_holder, check_left, state_change
 from pytest_gpumem.data.notes import Note
+from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
 from pytest_gpumem.judge.examination import Examined, entry_for
 from pytest_gpumem.judge.verdict import Judgement
 
 
-def judge_left_behind(attempt: Attempt, baseline: Baseline, policy: Policy) -> Judgement:
+def judge_left_behind(
+    attempt: Attempt, baseline: Baseline, policy: Policy, left_nothing: bool
+) -> Judgement:
+    """`left_nothing` says that it was watched in a recording, so that no row means no memory."""
     section, record = attempt.test, entry_for(baseline, policy) or {}
     measurement = section.measurement
     change = state_change(measurement, record, baseline.shared)
@@ -33,7 +37,12 @@ def judge_left_behind(attempt: Attempt, baseline: Baseline, policy: Policy) -> J
     if record:
         failures = check_left(section, record, change, attempt.borrowers, who).failures
         return replace(judgement, verdict="failed" if failures else "passed", failures=failures)
-    if policy.updating or sum(block.size for block in change.unexplained) < SMALLEST_STATE:
+    size = sum(block.size for block in change.unexplained)
+    # Several imports may each have left too little for a row, and now fall to this one.
+    if left_nothing and not policy.updating and size > MiB:
+        failures = check_left(section, {}, change, attempt.borrowers, who).failures
+        return replace(judgement, verdict="failed" if failures else "passed", failures=failures)
+    if policy.updating or size < SMALLEST_STATE:
         return judgement
     cause = Note("no_baseline_for_leftovers", who=who, file=baseline.file)
     missing = Failure("complete", WHOLE_TEST, cause, verdict="no baseline")

@@ -18,7 +18,6 @@ from pytest_gpumem.data.figures import (
     BESIDE_WORKSPACE,
     FIGURES,
     IN_BASELINES,
-    MAY_ALSO_GATE,
     OF_HOST,
     PEAKS,
     Figures,
@@ -26,6 +25,7 @@ from pytest_gpumem.data.figures import (
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import (
+    RULES,
     BaselineData,
     CardData,
     EstimateData,
@@ -48,7 +48,7 @@ _Row = TypeVar("_Row")
 _TIMELINE_ROWS = 200
 _each_figure = attrgetter(*FIGURES)
 _UNEXAMINED = Examined()
-_NOT_RECORDED = dict.fromkeys((*IN_BASELINES, *MAY_ALSO_GATE))
+_NOT_RECORDED = dict.fromkeys(IN_BASELINES)
 
 
 class _Split(TypedDict):
@@ -63,15 +63,13 @@ def result_of(
     measurement, examined = attempt.test.measurement, judgement.sections or {}
 
     def data_of(section: Section) -> SectionData:
-        return _section_data(section, examined.get(section.id, _UNEXAMINED), measurement)
+        return section_data(section, examined.get(section.id, _UNEXAMINED), measurement)
 
     unknown = _why_unknown(measurement.unknown)
     test = with_notes(data_of(attempt.test), last=[*judgement.notes, *unknown])
     phases = sorted(attempt.phases, key=lambda phase: phase.measurement.started)
     fixtures = [
-        f
-        for f in attempt.fixtures
-        if not f.idle or f.uses_host or examined.get(f.id, _UNEXAMINED).record
+        f for f in attempt.fixtures if f.deserves_a_row or examined.get(f.id, _UNEXAMINED).record
     ]
     nodeid, path, line, model, quant = attempt.identity
     return {
@@ -81,6 +79,7 @@ def result_of(
         "baseline_id": nodeid,  # the controller knows these two better
         "project": ".",
         "migrated_from": None,
+        "rules": RULES,
         "path": path,
         "line": line,
         "model": model,
@@ -133,7 +132,7 @@ def _why_unknown(unknown: Mapping[str, str]) -> Iterator[Note]:
             yield Note("figures_not_measured", figures=", ".join(names), reason=reason)
 
 
-def _section_data(section: Section, examined: Examined, of_test: Measurement) -> SectionData:
+def section_data(section: Section, examined: Examined, of_test: Measurement) -> SectionData:
     measurement, origin = section.measurement, of_test.started
     held_before = (of_test if section.id.kind == "phase" else measurement).held_before
     if section.out_of_memory:  # nobody knows how far it would have gone
@@ -158,6 +157,9 @@ def _section_data(section: Section, examined: Examined, of_test: Measurement) ->
         "tolerance": tolerance and {"size": tolerance.size, "percent": float(tolerance.percent)},
         "steady": _repeatable_data(measurement),
         "state": state_data(measurement, held_before),
+        "found": dict(measurement.found),
+        "failed_allocations": max(measurement.failed_allocations, 0),
+        "escaped": [name for name in measurement.escaped if name in IN_BASELINES],
         "baseline": _baseline_data(examined.record) if examined.record else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_gpumem.baselines.entries import count_key, find_record, records
-from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined
+from pytest_gpumem.baselines.entries import count_key, find_record, has_older_rules, records
+from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined, failed
 from pytest_gpumem.checks.limits import check_failed_allocations
 from pytest_gpumem.checks.section import WHOLE_TEST, SectionId
 from pytest_gpumem.data.notes import Note
@@ -24,7 +24,6 @@ from pytest_gpumem.judge.explain import environment_changes
 from pytest_gpumem.measure.ledger.blocks import Block
 
 _MISSING_SHOWN = 5
-_RISES = ("above_limit", "undershoot", "rose", "leaves_more", "left_twice", "leak")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Judgement:
 def preview(attempt: Attempt, baseline: Baseline, policy: Policy) -> Preview:
     examination = examine(attempt, baseline, policy, torn_down=False)
     findings = _findings(attempt, baseline, policy, examination)
-    return Preview(_failures(attempt, policy, findings), examination)
+    return Preview(_failures(attempt, baseline, policy, findings), examination)
 
 
 def judge(
@@ -68,7 +67,7 @@ def judge(
     )
     findings = _findings(attempt, baseline, policy, examination)
     findings = combined([findings, *_what_did_not_run(attempt, examination)])
-    failures = _failures(attempt, policy, findings, earlier.failures if earlier else ())
+    failures = _failures(attempt, baseline, policy, findings, earlier.failures if earlier else ())
     if policy.complete:  # not in the preview, since shared state can explain a low figure
         failures += _incomplete(findings, examination)
     lacks_baseline = bool(_missing(attempt, examination) or findings.unrecorded)
@@ -116,7 +115,7 @@ def _findings(
                 examination.sections[f.id].by_keywords for f in attempt.fixtures if not f.idle
             ]
         found += _compared(attempt, baseline, policy, examination)
-    elif attempt.own_outcome == "skipped":
+    elif attempt.own_outcome in ("skipped", "xfailed"):
         found.append(_skipped_for_room(attempt, baseline, policy))
     return combined(found)
 
@@ -143,12 +142,17 @@ def _compared(
         yield replace(compared, failures=failures, notes=(), incomplete=())
     if changes:
         yield Findings(notes=[Note("environment_changed", changes=changes)])
+    if entry and has_older_rules(entry):
+        yield Findings(notes=[Note("older_rules")])
     other_count = None
     if baseline.entries and not entry:
         used = count_key(baseline.filing.gpus_used, baseline.filing.world_size)
         other_count = Note("other_count", used=used, recorded=", ".join(baseline.entries))
         yield Findings(notes=[other_count])
-    if policy.strict and (missing := _missing(attempt, examination)):
+    is_required = policy.strict and (baseline.project_has_any or not policy.strict_by_ci)
+    missing = _missing(attempt, examination) if is_required else []
+    # One that grew under its new name has been told to record already.
+    if missing and not any(examination.sections[each].by_baseline.failures for each in missing):
         what = ", ".join(map(str, missing[:_MISSING_SHOWN])) if entry else "this test"
         cause = Note("no_baseline", what=what, file=baseline.file, other_count=other_count)
         yield Findings([Failure("baseline", WHOLE_TEST, cause, verdict="no baseline")])
@@ -177,7 +181,9 @@ def _skipped_for_room(attempt: Attempt, baseline: Baseline, policy: Policy) -> F
     record = find_record(entry_for(baseline, policy) or {}, *WHOLE_TEST)
     if not (test.measurement.failed_allocations and test.wants_baseline and record):
         return findings
-    return combined([findings, Findings(unchecked=[Note("skipped_for_room")])])
+    if record.get("failed_allocations"):  # it ran out when it was recorded too
+        return findings
+    return failed(Failure("baseline", WHOLE_TEST, Note("skipped_for_room")))
 
 
 def _what_did_not_run(attempt: Attempt, examination: Examination) -> Iterator[Findings]:
@@ -188,21 +194,30 @@ def _what_did_not_run(attempt: Attempt, examination: Examination) -> Iterator[Fi
         yield Findings([Failure("phase", WHOLE_TEST, cause, subject=name)])
     ran = {section.id for section in attempt.sections if section.wants_baseline}
     for kind, name, _ in records(examination.entry or {}) if ran else ():
-        if (kind, name) not in ran:
+        if (kind, name) not in ran and not SectionId(kind, name).is_teardown:  # type: ignore[arg-type]
             unused = Note("did_not_run", section=f"{kind} {name!r}")
             yield Findings(incomplete=[unused if name else Note("unused_baseline")])
 
 
 def _failures(
-    attempt: Attempt, policy: Policy, findings: Findings, shown: Sequence[Failure] = ()
+    attempt: Attempt,
+    baseline: Baseline,
+    policy: Policy,
+    findings: Findings,
+    shown: Sequence[Failure] = (),
 ) -> list[Failure]:
     failures = [*findings.failures, *attempt.earlier_breaches]
     if policy.strict:
-        failures += [_strict(why, "failed") for why in findings.unchecked]
+        failures += [_strict(why, "failed", policy) for why in findings.unchecked]
         failures += [_unrecorded(why) for why in findings.unrecorded]
-        if attempt.why_not_measured and attempt.own_outcome == "passed":
-            why = Note("not_measured", reason=attempt.why_not_measured)
-            failures.append(_strict(why, "not measured"))
+    if attempt.why_not_measured and attempt.own_outcome == "passed":
+        why = Note("not_measured", reason=attempt.why_not_measured)
+        is_recorded = baseline.entries or any(old.is_likely for old in baseline.predecessors)
+        if attempt.has_escaped and is_recorded and attempt.test.wants_baseline:
+            cause = Note("escaped", cause=why)
+            failures.append(Failure("baseline", WHOLE_TEST, cause, verdict="not measured"))
+        elif policy.strict:
+            failures.append(_strict(why, "not measured", policy, lacks_gpu=bool(attempt.obstacle)))
     # Two leak checks in one section are equal failures, yet both are to be told.
     fresh = set(findings.failures)
     rest = dict.fromkeys([*failures[len(findings.failures) :], *shown])
@@ -233,8 +248,9 @@ def _unrecorded(why: Note) -> Failure:
     return Failure("baseline", WHOLE_TEST, cause, subject=why, verdict="no baseline")
 
 
-def _strict(why: Note, verdict: Verdict) -> Failure:
-    return Failure("strict", WHOLE_TEST, Note("strict", cause=why), subject=why, verdict=verdict)
+def _strict(why: Note, verdict: Verdict, policy: Policy, lacks_gpu: bool = False) -> Failure:
+    cause = Note("strict", cause=why, by_ci=policy.strict_by_ci, lacks_gpu=lacks_gpu)
+    return Failure("strict", WHOLE_TEST, cause, subject=why, verdict=verdict)
 
 
 def _verdict(attempt: Attempt, failures: Sequence[Failure], lacks_baseline: bool) -> Verdict:
@@ -258,4 +274,4 @@ def _lasting_breaches(
         entry = entry_for(baseline, policy) or {}
         examined = Examiner(attempt, baseline, policy, entry, torn_down=True).examine(attempt.test)
         found += [*examined.by_keywords.failures, *examined.by_baseline.failures]
-    return [failure for failure in found if failure.code in _RISES]
+    return [failure for failure in found if failure.is_a_rise]

@@ -10,6 +10,7 @@ from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import Site, TraceData
 from pytest_gpumem.measure.ledger.blocks import Block, Key
+from pytest_gpumem.measure.ledger.cut import Escape
 from pytest_gpumem.measure.ledger.own_blocks import OwnBlocks
 from pytest_gpumem.measure.ledger.span import Step
 
@@ -103,6 +104,11 @@ class Measurement:
     pinned_before: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     pinned_left: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     """By holder, the pinned bytes that it found, and those that it added."""
+    found: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """What earlier work had left for it to reuse, by figure: gaps in the allocator's cache under
+    "reserved", and the level of "non_torch" and "managed" memory."""
+    garbage_in_children: Mapping[int, int] = field(default_factory=dict, repr=False)
+    """By device, what the plugin's collections freed in child processes that are still running."""
     child_phases: list[ChildPhase] = field(default_factory=list, repr=False)
     rise_while_building: int = field(default=0, repr=False)
     """For an import or an unmarked test, whose `peak` is not measured: a bound on it."""
@@ -120,6 +126,11 @@ class Measurement:
     @property
     def notes(self) -> list[str]:
         return list(map(str, self.coded_notes))
+
+    @property
+    def escaped(self) -> dict[str, str]:
+        """The part of `unknown` that is the test's own doing."""
+        return {name: why for name, why in self.unknown.items() if isinstance(why, Escape)}
 
     def blocks_left(self) -> list[Block]:
         """Its own blocks that it had not freed by its end."""

@@ -12,10 +12,11 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.measure import clock
 from pytest_gpumem.measure.children.tracker import ChildTracker
-from pytest_gpumem.measure.cuda import allocator, cards, devices, marks
+from pytest_gpumem.measure.cuda import allocator, cards, devices
 from pytest_gpumem.measure.cuda.nvml import Card
 from pytest_gpumem.measure.heap import collector, garbage
 from pytest_gpumem.measure.ledger.blocks import Block
+from pytest_gpumem.measure.ledger.cut import Cut
 from pytest_gpumem.measure.ledger.inventory import Inventory
 from pytest_gpumem.measure.ledger.processes import Contribution
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -55,10 +56,15 @@ class Meter:
         self._suspects_old_garbage = False
         self._counted: object = {}  # the probe's activity when the inventory last caught up
         self._unclaimed: list[Block] = []
+        self._rise_outside = 0
         tracker.attach(context_bytes)
 
     def open(self, name: str, needs: Needs, *, exclusive: bool = False) -> OpenSection:
-        """Start a section. An exclusive one pauses all others, which are not charged for it."""
+        """Start a section. An exclusive one pauses all others, which are not charged for it.
+
+        A test or a fixture starts with an empty cache, so that `reserved` is its own. A phase does
+        so only if it needs to: that would mend the fragmentation that its test is to show.
+        """
         with self._lock:
             first = not self._active
             with collector.paused():
@@ -67,7 +73,7 @@ class Meter:
                 self._cut(
                     self._probe.clean,
                     lambda _: self._may_hold_garbage() if first else self._suspects_old_garbage,
-                    empty_cache=needs.empty_cache,
+                    empty_cache=needs.empty_cache or first or exclusive,
                 )
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
@@ -78,6 +84,7 @@ class Meter:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
                 section = OpenSection(measurement, needs, epoch=self._collector.epoch)
+                section.find_in_place(self.inventory.standing())
                 if self._traced:
                     section.start_tracing(self._traced)
                 if exclusive:
@@ -143,9 +150,12 @@ class Meter:
                 self._cut_at_end(section)
                 if section is self._outermost:
                     self._note_what_lingers(section)
+                measurement = section.fill_in(self._last_time)
+                if section.paused:  # which are not to inherit its cache
+                    self._cut(collect=False, empty_cache=True)
             finally:
                 self.abandon(section)
-            return section.fill_in(self._last_time)
+            return measurement
 
     def abandon(self, section: OpenSection) -> None:
         """Stop a section without reading it."""
@@ -182,6 +192,7 @@ class Meter:
     def count_as_held_before(self) -> None:
         """A wider fixture is set up after its first test has begun, and is older all the same."""
         if self._outermost:
+            self._outermost.find_in_place(self.inventory.standing())
             measurement = self._outermost.measurement
             measurement.older_by_holder = dict(self.inventory.by_holder)
             measurement.held_before = dict(
@@ -194,10 +205,11 @@ class Meter:
         return bool(moved) and not devices.broken
 
     def rise_outside_sections(self) -> int:
-        """The highest rise on any device since the last boundary or call. Nothing is settled."""
+        """The highest rise on any device since the last section or call. Nothing is settled."""
         with self._lock, collector.paused():
-            parts = self._probe.cut(collect=False, settle=False).devices.values()
-            return max((part.step["requested"].rise for part in parts), default=0)
+            cut = self._probe.cut(collect=False, settle=False)
+            rise, self._rise_outside = max(self._rise_outside, _highest_rise(cut)), 0
+            return rise
 
     def expect_failed_allocations(self, count: int) -> None:
         """Tell the active sections that running out of memory so often was only a result."""
@@ -220,8 +232,8 @@ class Meter:
 
     def _begin(self, section: OpenSection) -> None:
         self._outermost, allocator.instance().emptied = section, {}
+        self._rise_outside *= not section.needs.whole_test
         at_start = self._probe.clean
-        self._collector.after_full_collection = marks.instance().note_full_collection
         self._collector.begin(
             holds_memory=lambda: self._probe.levels_now() != at_start or self._probe.holds_pinned()
         )
@@ -231,7 +243,6 @@ class Meter:
         levels = self._probe.levels().items()
         start = {d: level - section.level_in_this_process(d) for d, level in levels}
         clean = None if self._probe.clean is None else {d: n for d, n in start.items() if n}
-        empty_cache = any(other.needs.empty_cache for other in section.paused)
         is_test_that_left_memory = False
 
         def is_full_collection_due(left: Levels) -> bool:
@@ -244,14 +255,14 @@ class Meter:
             limit = section.needs.residual_limit if section.epoch == self._collector.epoch else 0
             return suspected or section.needs.whole_test or (limit is not None and rise > limit)
 
-        self._cut(clean, is_full_collection_due, empty_cache=empty_cache)
+        self._cut(clean, is_full_collection_due)
         if is_test_that_left_memory:
             blocks = self.inventory.of_this_process()
             doubtful = [block for block in self.unreached(blocks) if not block.has_unseen_holder]
             if doubtful or sum(block.size for block in blocks) != sum(
                 self._probe.levels().values()
             ):
-                self._cut(clean, lambda _: True, empty_cache=empty_cache)
+                self._cut(clean, lambda _: True)
             for block in doubtful:
                 block.has_unseen_holder = True
 
@@ -305,6 +316,7 @@ class Meter:
         if self._active:
             self._counted = self._probe.activity_at_last_cut()
         elif cut.gap:
+            self._rise_outside = _highest_rise(cut)
             self._catch_up()
         began, self._last_time = self._last_time, clock.now()
         for section in self._active:
@@ -328,3 +340,7 @@ class Meter:
 
     def _devices_by_uuid(self) -> dict[str, int]:
         return {card.uuid: device for device, card in enumerate(self._cards())}
+
+
+def _highest_rise(cut: Cut) -> int:
+    return max((part.step["requested"].rise for part in cut.devices.values()), default=0)

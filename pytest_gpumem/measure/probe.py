@@ -24,7 +24,7 @@ from pytest_gpumem.measure.cuda.managed import ManagedGauge
 from pytest_gpumem.measure.cuda.non_torch import NonTorchGauge
 from pytest_gpumem.measure.cuda.pinned import PinnedGauge
 from pytest_gpumem.measure.heap import collector, first_imports, holders
-from pytest_gpumem.measure.ledger.cut import HOST, Cut, DeviceCut
+from pytest_gpumem.measure.ledger.cut import HOST, Cut, DeviceCut, Escape
 from pytest_gpumem.measure.ledger.events import level_change
 from pytest_gpumem.measure.ledger.ledger import Ledger
 from pytest_gpumem.measure.ledger.span import Span, Step
@@ -34,6 +34,7 @@ from pytest_gpumem.measure.tracing.timeline import outline
 
 _IS_A_PYTEST = "it is a pytest that measures its own tests"
 _CACHE_KEPT = "the cache could not be emptied first, since NCCL was at work on the card"
+_OF_CACHE = ("reserved", "reserved_residual")
 _MOST_SELF_CHECKS = 3
 _NOTHING_FREED = Freed()
 
@@ -54,12 +55,15 @@ class Probe:
         self._workspaces = workspaces.instance()
         self._marks = marks.instance()
         self._collector = collector.instance()
+        self._collector.tell_of_full_collections(self._marks.note_full_collection)
         self._guest = guest
         self._recording = self._tracing = False
         self._last: Readings = {}
         self._at_rest = True
         self._is_settled = True  # no workspace or pending free was left at the last cut
         self._cache_was_kept = False
+        self._emptied_at: object = None  # the activity when the cache was last emptied
+        self._may_pin_garbage = False
         self._doubts: dict[str, str] = {}
         self._self_checks_left = 0 if guest else _MOST_SELF_CHECKS
         self.non_torch = NonTorchGauge(context_bytes)
@@ -71,6 +75,7 @@ class Probe:
         """Switch on what is needed, and off what is not."""
         if not self._guest:
             Probe._pytest_pid = os.getpid()
+        if self._owns_history:
             self._marks.watch_collections(measuring)
         wanted = measuring and self._owns_history, measuring and needs.trace
         if wanted != (self._recording, self._tracing):
@@ -82,6 +87,7 @@ class Probe:
                     self._note_history_start()
             if self._recording and not self._guest:
                 self._reader.watch()
+        self.non_torch.must_be_exact = needs.non_torch
         if needs.non_torch:
             self.non_torch.watch_for_first_context()
         else:
@@ -104,33 +110,36 @@ class Probe:
         """
         cut = Cut()
         if self._peaks.bypassed:
-            cut.unknown["peak"], self._peaks.bypassed = allocator.DISABLED, False
+            cut.unknown["peak"], self._peaks.bypassed = Escape(allocator.DISABLED), False
         if reason := allocator.blind_spot():
-            cut.unknown["peak"] = reason
+            cut.unknown["peak"] = Escape(reason)
             return cut
         # Freeing or waiting would end another thread's capture, or abort after a sticky error.
         settle = settle and not (devices.captures or devices.broken)
-        if settle:
-            allocator.free_what_was_lent()
         if settle and not self._guest:
             self._autograd.wait()
             self._marks.wait_for_collection()
         with self._reader.lock:
             start, settling = self._last, Settling(self._take(), self._take)
             self._pinned.look()
+            self._may_pin_garbage |= self._pinned.has_moved and not self._recording
             if settle:
+                settling.free_what_was_lent()
                 moved = _counts(settling.readings) != _counts(start)
                 self._settle(settling, moved, clean, thorough if collect else None)
             if self._cache_was_kept:
-                cut.unknown["reserved"] = _CACHE_KEPT
-            self._cache_was_kept = settle and empty_cache and not settling.empty_cache()
+                cut.unknown |= dict.fromkeys(_OF_CACHE, _CACHE_KEPT)
+            self._cache_was_kept = False
+            if settle and empty_cache and _counts(settling.readings) != self._emptied_at:
+                self._cache_was_kept = not settling.empty_cache()
+                self._emptied_at = None if self._cache_was_kept else _counts(settling.readings)
             self._last = now = settling.readings
             if settling.cannot_free_workspaces:
                 cut.unknown["residual"] = "this torch cannot free its cuBLAS workspaces"
             keeps_workspaces = not self._workspaces.sizes.is_per_operation
             if settle and keeps_workspaces and self._workspaces.held_by_graph and levels_of(now):
                 cut.notes.append(Note("graph_alive"))
-            self._is_settled = settle and not (cut.notes or cut.unknown.keys() - {"reserved"})
+            self._is_settled = settle and not (cut.notes or cut.unknown.keys() - _OF_CACHE)
             if settle and collect:
                 self.clean, self._at_rest = levels_of(now), True
             else:
@@ -205,6 +214,14 @@ class Probe:
         self._pinned.look()
         is_still = self._at_rest and not self._pinned.has_moved
         return is_still and self.activity() == _counts(self._last)
+
+    def is_cache_empty(self) -> bool:
+        return self.activity() == self._emptied_at
+
+    def stop(self) -> None:
+        """Before the interpreter shuts down, whose last collections must not call torch."""
+        if self._owns_history:
+            self._marks.watch_collections(False)
 
     def holds_pinned(self) -> bool:
         self._pinned.look()
@@ -283,6 +300,10 @@ class Probe:
             settling.collect(clean, [partial(collector.collect, 1), collector.collect])
         elif levels != clean or pins or (has_worked and is_cheap):
             settling.collect(clean, [self._collector.collect_recent, collect_older])
+        # Pinned garbage shows in no card's level. Freed during a test, it would hide a leak.
+        if pins and not self._recording and (self._may_pin_garbage or clean is None):
+            settling.collect(None, [self._collector.collect_all])
+            self._may_pin_garbage = False
         if pins:
             self._pinned.look()
         if had_graph and not self._workspaces.held_by_graph:
@@ -301,6 +322,7 @@ class Probe:
                 gap,
                 settling.workspaces.get(device, _NOTHING_FREED).size,
                 settling.garbage.get(device, _NOTHING_FREED).size,
+                settling.lent.get(device, _NOTHING_FREED).size,
                 had_collections=bool(log and self._marks.on(device).collections),
             )
             cut.devices[device] = self._device_cut(interval, cut)
@@ -310,6 +332,8 @@ class Probe:
         host.step |= self._pinned.take(log and log.gap, settled, cut.unknown)
         if any(managed := self._managed.take(cut.unknown)):
             host.step["managed"] = managed
+        if self._managed.level:
+            host.standing = {"managed": self._managed.level}
         if self._recording and self._owns_history:
             self._add_what_needs_history(cut, log)
         if self._owns_history:
@@ -339,18 +363,26 @@ class Probe:
         kept = self._workspaces.kept[device] if self._owns_history else {}
         part = steps.device_cut(interval, kept, cut)
 
-        outside_before = self.non_torch.level(device) or 0
-        change = self.non_torch.change(device, cards.visible()[device], after.reserved)
+        card, outside_before = cards.visible()[device], self.non_torch.level(device) or 0
+        change = self.non_torch.change(device, card, after.reserved)
         if change is None:
             cut.unknown["non_torch"] = self.non_torch.why_unknown
         elif change:
             part.step["non_torch"] = Span.of(change)
+            if not outside_before and self.non_torch.context_cost(card) is None:
+                part.notes.append(Note("context_counted"))
         if after is not UNUSED:
             outside = self.non_torch.level(device)
             total = before.requested + part.step["requested"].rise
             part.step.set_totals(
                 total, after.reserved_peak, outside and max(outside, outside_before)
             )
+            part.standing = {
+                "reserved": after.reserved - after.requested,
+                "non_torch": self.non_torch.beyond_context(device, card),
+            }
+        if interval.ledger and (size := self._marks.on(device).compilers_reserve):
+            part.step["compilers_reserve"] = Span.of(size)
         if part.step["reserved"].rise:
             cut.allocator_settings = allocator.settings()
         return part

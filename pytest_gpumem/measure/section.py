@@ -11,7 +11,7 @@ from pytest_gpumem.data.figures import Figures
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.measure.ledger.blocks import Block, Key
-from pytest_gpumem.measure.ledger.cut import HOST, Cut, DeviceCut
+from pytest_gpumem.measure.ledger.cut import HOST, Cut, DeviceCut, Escape
 from pytest_gpumem.measure.ledger.figures import figures_of
 from pytest_gpumem.measure.ledger.own_blocks import OwnBlocks
 from pytest_gpumem.measure.ledger.processes import (
@@ -71,6 +71,7 @@ class OpenSection:
         self._troughs: defaultdict[int, int] = defaultdict(int)
         self._is_summed: dict[int, bool] = {}
         self._most_reserved = 0
+        self._found: dict[str, int] = {}
 
     @property
     def devices(self) -> list[int]:
@@ -80,6 +81,9 @@ class OpenSection:
     def holds_more(self) -> bool:
         """Than as it began, on some device."""
         return any(self.totals[device]["requested"].change > 0 for device in self.devices)
+
+    def find_in_place(self, found: dict[str, int]) -> None:
+        self.measurement.found = self._found = found
 
     def start_tracing(self, project: Project) -> None:
         self.needs = replace(self.needs, trace=True)
@@ -120,6 +124,9 @@ class OpenSection:
         """Bring the measurement up to date."""
         measurement = self.measurement
         measurement.ended, measurement.pending = now, False
+        if compiled := max((t["compilers_reserve"].rise for t in self.totals.values()), default=0):
+            cached = self._found.get("reserved", 0) + compiled  # later work may have reused it
+            measurement.found = {**self._found, "reserved": cached}
         measurement.devices = _figures(self.totals, self.unknown)
         measurement.totals, measurement.unknown = dict(self.totals), dict(self.unknown)
         measurement.processes = self._process_figures()
@@ -131,6 +138,7 @@ class OpenSection:
             measurement.pinned_sites = self.trace.pinned_sites()
             measurement.built_graph = self.trace.built_graph
             measurement.ran_backward = self.trace.ran_backward
+        measurement.garbage_in_children = self._garbage_in_children()
         failed = sum(step["failed_allocations"].rise for step in self.totals.values())
         measurement.failed_allocations = failed - self.expected_failures
         measurement.coded_notes = [*self.notes, *self._notes_on_totals()]
@@ -154,6 +162,13 @@ class OpenSection:
     @property
     def swept_older_garbage(self) -> bool:
         return any(own.swept_older_garbage for d in self.devices for own in self._own_blocks(d))
+
+    def _garbage_in_children(self) -> dict[int, int]:
+        children = [account for process, account in self._accounts.items() if process]
+        return {
+            device: sum(child.totals[device]["swept"].change for child in children)
+            for device in (self.devices if children else ())
+        }
 
     def _own_blocks(self, device: int) -> list[OwnBlocks]:
         return [each.blocks[device] for each in self._accounts.values() if device in each.blocks]
@@ -191,7 +206,10 @@ class OpenSection:
             (account.notes if is_child else self.notes)[note] = None
         for figure, why in cut.unknown.items():
             account.unknown.setdefault(figure, why)
-            self.unknown.setdefault(figure, f"{account.process}: {why}" if is_child else why)
+            if figure not in self.unknown or (
+                isinstance(why, Escape) and not isinstance(self.unknown[figure], Escape)
+            ):
+                self.unknown[figure] = type(why)(f"{account.process}: {why}") if is_child else why
 
     def _process_figures(self) -> list[ProcessFigures]:
         """Of those that have something to show, oldest first; none unless a child has."""

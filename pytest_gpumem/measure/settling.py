@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from pytest_gpumem.measure.cuda import devices, workspaces
+from pytest_gpumem.measure.cuda import allocator, devices, workspaces
 from pytest_gpumem.measure.cuda.allocator import Reading
 
 Levels = dict[int, int]  # requested bytes of each device that has any
@@ -30,7 +30,14 @@ class Settling:
     take: Callable[[], Readings]
     workspaces: dict[int, Freed] = field(default_factory=dict)
     garbage: dict[int, Freed] = field(default_factory=dict)
+    lent: dict[int, Freed] = field(default_factory=dict)
     cannot_free_workspaces: bool = False
+
+    def free_what_was_lent(self) -> None:
+        if levels_of(before := self.readings):
+            allocator.free_what_was_lent()
+            self._read_again()
+            self.lent = self._freed_since(before)
 
     def drain_streams(self) -> None:
         if any(reading.frees_pending for reading in self.readings.values()):

@@ -36,7 +36,8 @@ class Interval:
     """Why events are missing from the ledger, if any are."""
     workspaces_freed: int = 0
     garbage_freed: int = 0
-    """These two are the bytes that the plugin itself freed, at the end of the interval."""
+    lent_freed: int = 0
+    """These three are the bytes that the plugin itself freed, at the end of the interval."""
     had_collections: bool = False
     """The garbage collector has freed some of its memory of its own accord."""
 
@@ -86,7 +87,10 @@ def device_cut(interval: Interval, kept: dict[int, int], cut: Cut) -> DeviceCut:
     for level in _ALIKE_AT_THE_END:
         rise, _, low = step[level]
         step[level] = Span(rise, change, min(low, change))
-    step["collected"] = Span.of(step["collected"].change + interval.garbage_freed)
+    by_plugin = interval.garbage_freed + interval.lent_freed
+    step["collected"] = Span.of(step["collected"].change + by_plugin)
+    if by_plugin:
+        step["swept"], step["lent"] = Span.of(interval.garbage_freed), Span.of(interval.lent_freed)
     step["reserved"] = Span.of(
         after.reserved - before.reserved, max(after.reserved_peak - before.reserved, 0)
     )

@@ -27,9 +27,6 @@ class Broker:
         channel = self._channels[worker] = node.workerinput[CHANNEL] = node.gateway.newchannel()
         channel.setcallback(partial(self._receive, worker), endmarker=None)
 
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("rerun", "R", "RERUN") if str(report.outcome) == "rerun" else None
-
     def _receive(self, worker: str, message: dict[str, Any] | None) -> None:
         admission = self._admission
         with self._lock:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_gpumem.baselines.layout import SIMULATED
 from pytest_gpumem.data import kinds
-from pytest_gpumem.data.figures import IN_BASELINES, OF_HOST
+from pytest_gpumem.data.figures import IN_BASELINES, OF_HOST, WIDE, allowed_change, is_held_closely
 from pytest_gpumem.data.results import (
     CardData,
     Result,
@@ -101,17 +101,21 @@ def signed(size: int) -> str:
 
 
 def gated_figures(section: SectionData) -> list[str]:
-    """Pinned memory that depends on timing has a steady figure, and is not compared."""
+    """Those that repeat to the byte. Pinned memory that depends on timing has a steady figure."""
     timed = section["steady"].keys() & OF_HOST
-    return [name for name in (*IN_BASELINES, *section["also_gate"]) if name not in timed]
+    close = (name for name in IN_BASELINES if is_held_closely(name, section["also_gate"]))
+    return [name for name in close if name not in timed]
 
 
 def _changes(section: SectionData) -> list[tuple[int, str]]:
+    """Within a wide tolerance, a change is no news."""
+    close = gated_figures(section)
     return [
         (max(now, 0) - recorded, name)
-        for name in gated_figures(section)
+        for name in dict.fromkeys((*close, *WIDE))
         if (now := size_of(section, name)) is not None
         and (recorded := size_of(section["baseline"] or {}, name)) is not None
+        and (name in close or abs(now - recorded) > allowed_change(name, recorded))
     ]
 
 

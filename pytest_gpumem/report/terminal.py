@@ -1,4 +1,4 @@
-"""The table at the end of a run."""
+"""The full table at the end of a run, for -v and for a run that only reports."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def summary_lines(tests: list[Result], everything: bool = False) -> list[str]:
     columns = _columns(shown)
     headings = ("test", "peak", "vs baseline", *(n.replace("_", "-") for n in columns), "verdict")
     rows = [headings, *(row for test in shown for row in _test_rows(test, everything, columns))]
-    lines = _align([*rows, *_fixture_rows(shown, columns)])
+    lines = align([*rows, *_fixture_rows(shown, columns)])
     if hidden := len(tests) - len(shown):
         lines.append(f"... and {hidden} with smaller peaks; -v lists them")
     lines += [
         f"least room: {room.left} on cuda:{room.device}, in {room.test['nodeid']}; {room.taken}"
         for room in overview.least_room(tests)
     ]
-    return [*lines, *_notes(tests, everything), *_breaches(tests)]
+    return [*lines, *_notes(tests, everything), *unseen_breaches(tests)]
 
 
 def counts(tests: list[Result]) -> str:
@@ -95,7 +95,7 @@ def _fixture_rows(tests: list[Result], columns: Row) -> list[Row]:
         failed = {failure["fixture"] for failure in test["failures"]}
         for fixture in test["fixtures"]:
             verdict = "failed" * (fixture["name"] in failed)
-            key = fixture["name"], fixture["peak"], fixture["residual"], _change(fixture), verdict
+            key = fixture["name"], fixture["peak"], fixture["residual"], change_of(fixture), verdict
             first_users.setdefault(key, (fixture, test["nodeid"].rpartition("::")[2], verdict))
     return [
         row
@@ -113,7 +113,7 @@ def _section_rows(
         others = (format_size(size_of(figures, column)) for column in columns)
         return indent + label, format_size(figures["peak"]), change, *others, verdict
 
-    rows = [row(name, section, _change(section), verdict)]
+    rows = [row(name, section, change_of(section), verdict)]
     breakdown = (
         [("", section["devices"])]
         if sum(bool(d["peak"]) for d in section["devices"].values()) > 1
@@ -130,7 +130,7 @@ def _section_rows(
     return rows
 
 
-def _change(section: SectionData) -> str:
+def change_of(section: SectionData) -> str:
     recorded = section["baseline"]["peak"] if section["baseline"] else None
     if recorded is None or section["peak"] is None:
         return overview.other_change(section) or "-"
@@ -138,7 +138,7 @@ def _change(section: SectionData) -> str:
     return overview.signed(change) if change else overview.other_change(section) or "same"
 
 
-def _align(rows: list[Row]) -> list[str]:
+def align(rows: list[Row]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     widths[0] = min(widths[0], _WIDEST_NAME)  # one long id pushes out its own row alone
     return [
@@ -174,11 +174,11 @@ def _notes(tests: list[Result], everything: bool) -> list[str]:
     return lines + together
 
 
-def _breaches(tests: list[Result]) -> list[str]:
-    """One line for each breach: xfail, --gpumem-report-only or another error may have hidden it."""
+def unseen_breaches(tests: list[Result]) -> list[str]:
+    """One line for each that pytest has not shown, as under xfail or --gpumem-report-only."""
     return [
         f"{failure['check']}: {test['nodeid']}: " + failure["message"].partition("\n")[0]
         for test in tests
         for failure in test["failures"]
-        if test["verdict"] == "failed" or test["outcome"] != "failed"
+        if test["outcome"] != "failed"
     ]

@@ -12,6 +12,7 @@ from pytest_gpumem.baselines.differences import Difference, Figure, differences,
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import gpu_of
 from pytest_gpumem.baselines.renames import Rename, Renames
+from pytest_gpumem.data.figures import CLOSE
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import Result, notes_with_code, with_notes
 from pytest_gpumem.data.sizes import Allowance, format_size
@@ -33,7 +34,7 @@ def describe(rename: Rename, tolerance: Allowance | None) -> Note:
     rises = [
         each for each in rename.differences if each.new > each.old and each.is_beyond(tolerance)
     ]
-    moved = rises or [each for each in rename.differences if each.new != each.old]
+    moved = rises or [d for d in rename.differences if d.new != d.old and d.figure in CLOSE]
     largest = _largest(moved)
     if not rename.differences:
         figures = f"not measured in this run, and was {_size(rename.was)}"
@@ -104,10 +105,7 @@ def rename_advice(renames: Renames, updating: bool, pruning: bool) -> list[str]:
             "The new figures are recorded, so check them before you commit. "
             "--gpumem-prune-baselines drops the entries of tests that are gone."
         ]
-    return [
-        "Nothing is held to the baseline of an old name. If the new figures are right, run with "
-        "--gpumem-update-baselines --gpumem-prune-baselines."
-    ]
+    return ["To record the new names: --gpumem-update-baselines --gpumem-prune-baselines"]
 
 
 def gone_lines(tests: list[str], prune_options: list[str], everything: bool) -> list[str]:
@@ -133,17 +131,17 @@ def change_lines(changes: Changes) -> Iterator[str]:
         for key, moved in changes.changed.items()
     }
     several_cards = len({gpu_of(key.file) for key in rises}) > 1
-    for key in sorted(rises, key=lambda key: (-rises[key], key)):
+    alike = [key for key in rises if not changes.changed[key]]
+    unlisted = set(alike[_PAIRS_SHOWN:])  # after an upgrade, every entry may gain a figure
+    for key in sorted(rises.keys() - unlisted, key=lambda key: (-rises[key], key)):
         lead = "grew" if rises[key] > 0 else "shrank" if rises[key] else "changed"
         figures = "; ".join(_largest(changes.changed[key])) or "the same figures"
         yield f"{lead}: {key.nodeid}{f' on {gpu_of(key.file)}' * several_cards}: {figures}"
-    for lead, listed in (
-        ("not measured, so left as recorded", changes.kept),
-        ("no longer recorded", changes.dropped),
-    ):
-        for key, kind, name, figure in listed:
-            what = _subject(Figure(kind, name, figure, 0)) if figure else f"{kind} {name!r}"
-            yield f"{lead}: {what} of {key.nodeid}"
+    for key, kind, name, figure in changes.kept:
+        what = _subject(Figure(kind, name, figure, 0))
+        yield f"not measured, so left as recorded: {what} of {key.nodeid}"
+    for key, kind, name in changes.dropped:
+        yield f"no longer recorded: {kind} {name!r} of {key.nodeid}"
     counts = f"{len(changes.added)} added, {len(rises)} changed, {changes.unchanged} unchanged"
     counts += f", {len(changes.pruned)} pruned" if changes.pruned else ""
     counts += f", {len(changes.left_out)} not recorded" if changes.left_out else ""

@@ -1,6 +1,5 @@
 """A real browser, offline. Any request or console error fails a test."""
 
-import os
 import shutil
 
 import pytest
@@ -8,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from pytest_gpumem.report import write_report
 
+IN_CI = bool(os.environ.get("CI"))  # read now, since the variable is hidden from the tests
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
@@ -16,7 +16,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 def browser():
     executable = next(filter(None, map(shutil.which, BROWSERS)), None)
     if executable is None:
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop = pytest.fail if IN_CI else pytest.skip
         stop(f"the HTML report's tests need one of {', '.join(BROWSERS)} on PATH")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:

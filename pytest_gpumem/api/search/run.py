@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import pytest
 
 from pytest_gpumem.api.announcer import Announcer
+from pytest_gpumem.api.kept import by_device
 from pytest_gpumem.api.progress import Progress
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search import plan
@@ -22,7 +23,7 @@ from pytest_gpumem.checks.section import Keywords
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import SweepData
-from pytest_gpumem.data.sizes import format_size
+from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.judge.explain import first_line_behind
 from pytest_gpumem.measure.measurement import Measurement
 
@@ -82,9 +83,10 @@ class Searcher:
         try:
             first = self._find_breach(runs, seed)
             found_at = len(self._trials.done)
-            if first is not None:
+            simplest = None if first is None else self._tried[first]
+            if first is not None and simplest and simplest.breaks_alone:
                 self._worsen()
-            simplest = None if first is None else self._simplify(first, seed)
+                simplest = self._simplify(first, seed)
         finally:
             self._recording.attempt.sweeps.append(self._to_data())
         trials = self._trials.done
@@ -94,6 +96,8 @@ class Searcher:
         if simplest and simplest.opened:
             failures = [
                 self._worded(failure, simplest, worst, found_at)
+                if simplest.breaks_alone
+                else self._worded_as_a_sequence(failure, simplest, found_at)
                 for failure in _one_of_each_check(simplest.findings.failures)
             ]
             announcer.require((Findings(failures, checked=True), simplest.opened))
@@ -111,7 +115,19 @@ class Searcher:
             self._scores[place] = trial.score
             if trial.breaks:
                 return place
-        return None
+        if sum(keeper.size for keeper in self._trials.keepers) <= MiB:
+            return None
+        # The highest point may have run before others built what it would now run beside.
+        place = max(self._scores, key=self._scores.__getitem__)
+        if self._tried[place] is self._trials.done[-1] or not self._has_grown_since(place):
+            return None
+        trial = self._tried[place] = self._trials.run(self._space.arguments(place))
+        return place if trial.breaks else None
+
+    def _has_grown_since(self, place: Place) -> bool:
+        later = itertools.dropwhile(lambda each: each is not self._tried[place], self._trials.done)
+        blocks = (b for trial in list(later)[1:] for b in trial.point.measurement.blocks_left())
+        return by_device(blocks).total() > MiB
 
     def _worsen(self) -> None:
         self._runs_left = _RUNS_TO_WORSEN
@@ -170,6 +186,9 @@ class Searcher:
         card = "" if breach.device is None else f" on cuda:{breach.device}"
         line = first_line_behind(measurement, figure)
         so_far = "" if self._runs_left else " that it had runs for"
+        if (kept := sum(keeper.size for keeper in self._trials.keepers)) > MiB:
+            so_far += f" that it could find, since {format_size(kept)} that points have kept"
+            so_far += " may spare a simpler one its cost"
         # The simplest breach is often the slightest, and a summary shows only the first line.
         of_worst = "" if worst is simplest else use + card
         cause = Note("found_by_search", cause=failure.cause, worst=of_worst)
@@ -182,6 +201,17 @@ class Searcher:
             *(f"On the way, {error}" for error in self._errors[:1]),
         )
         return replace(failure, cause=cause, details=lines + failure.details)
+
+    def _worded_as_a_sequence(self, failure: Failure, trial: Trial, found_at: int) -> Failure:
+        earlier = (k for k in self._trials.keepers if k.arguments is not trial.point.arguments)
+        keeper = max(earlier, key=lambda each: each.size)
+        lines = (
+            f"The search found a breach at run {found_at}. It takes more than one call:",
+            f"    {call_text(self._fn, trial.point.arguments)}",
+            f"The most, {format_size(keeper.size)}, was kept by this earlier one:",
+            f"    {call_text(self._fn, keeper.arguments)}",
+        )
+        return replace(failure, details=lines + failure.details)
 
     def _passed(self, worst: Trial) -> Findings:
         trials = self._trials.done

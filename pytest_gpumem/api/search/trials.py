@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_gpumem.api import profiles
 from pytest_gpumem.api.calls import crash_in, measure_call
+from pytest_gpumem.api.kept import Keeper, breach_beside
 from pytest_gpumem.api.recording import Recording
 from pytest_gpumem.api.search.space import call_text, fresh, label_of
 from pytest_gpumem.api.sweep import Point
 from pytest_gpumem.checks import table
-from pytest_gpumem.checks.failure import Failure, Findings, failed
+from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined, failed
 from pytest_gpumem.checks.keywords import resolve_estimate
 from pytest_gpumem.checks.section import Circumstances, Keywords, Section, SectionId
-from pytest_gpumem.data.errors import is_out_of_memory, size_asked_for
+from pytest_gpumem.data.errors import CheckFailed, is_out_of_memory, size_asked_for
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB, format_size
@@ -46,6 +47,11 @@ class Trial:
     def breaks(self) -> bool:
         return bool(self.findings.failures)
 
+    @property
+    def breaks_alone(self) -> bool:
+        """Otherwise it takes earlier points to show the breach."""
+        return any(failure.code != "beside_kept_memory" for failure in self.findings.failures)
+
 
 class Trials:
     """Each is a phase with no baseline: which points are tried depends on what the code does."""
@@ -59,6 +65,9 @@ class Trials:
             FIGURES, recording.attempt.gpus, recording.non_torch_allowance
         )
         self._left: Counter[int] = Counter()  # by the points so far, on each device
+        self.keepers: list[Keeper] = []
+        self._grown_by_tests = recording.surroundings.growth_of_fixtures()
+        self._has_breach = False
 
     def run(self, arguments: dict[str, Any]) -> Trial:
         __tracebackhide__ = True
@@ -79,6 +88,12 @@ class Trials:
             crowded = size_is_known and needed <= left_by_others
             findings = _crowded_out(section, left_by_others) if crowded else _ran_out(section)
 
+        if needed is None and not (findings.failures or self._has_breach):
+            findings = combined([findings, self._check_beside_others(section)])
+        self._has_breach |= bool(findings.failures)
+        self.keepers = [keeper for keeper in self.keepers if keeper.size]
+        if blocks := measurement.blocks_left():
+            self.keepers.append(Keeper(arguments, blocks, section.estimate))
         # The search reports a breach once, so the judge is given nothing to hold the point to.
         shown = section.estimate if needed is None else None
         recording.attempt.phases.append(
@@ -90,6 +105,14 @@ class Trials:
         if not trial.breaks and (crash := crash_in(measurement)):
             raise CallFailed(f"{call_text(self._fn, arguments)} was not measured: {crash}")
         return trial
+
+    def _check_beside_others(self, section: Section) -> Findings:
+        __tracebackhide__ = True
+        if failure := breach_beside(section, self.keepers):
+            return failed(failure)
+        if self._grown_by_tests and breach_beside(section, self.keepers, self._grown_by_tests):
+            raise CheckFailed(str(self._recording.surroundings.ask_for_fresh_fixtures()))
+        return NOTHING
 
     def _measure(
         self, name: str, needs: Needs, arguments: dict[str, Any]
@@ -122,8 +145,8 @@ class Trials:
         return opened, needed, size_is_known
 
     def _set_leftovers_aside(self, measurement: Measurement) -> None:
-        """A point that frees an earlier one's result must not seem smaller for it, nor one
-        that runs beside it larger."""
+        """A point that frees an earlier one's result must not seem smaller for it. What stays
+        beside it is charged apart, so that a point's figures are those of that call alone."""
         own_left: Counter[int] = Counter()
         for block in measurement.blocks_left():
             own_left[block.device] += block.size

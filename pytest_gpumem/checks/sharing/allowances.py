@@ -6,6 +6,7 @@ from collections import Counter
 
 from pytest_gpumem.baselines.entries import Record, left_by
 from pytest_gpumem.checks.sharing.change import StateChange
+from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.measure.ledger.own_blocks import OwnBlocks
 from pytest_gpumem.measure.measurement import Measurement
 
@@ -18,7 +19,7 @@ def rise_from_borrowing(
         return change.pinned_borrowed
     size = sum(block.size for block in change.borrowed if block.device == device)
     if not size or figure not in ("peak", "own_peak", "residual"):
-        return size * (figure == "reserved")
+        return 0
     figures, owns = measurement.devices[device], measurement.own_blocks[device]
     if figure == "residual":
         return size
@@ -31,6 +32,24 @@ def rise_from_borrowing(
     passing = max((max(b.levels["before"], b.levels["after"]) for b in change.builders), default=0)
     most = size + passing * (rise > size)
     return max(rise, min(rise + sum(block.size for block in owns[0].older_freed), most))
+
+
+def for_another_order(
+    figure: str, measurement: Measurement, record: Record, change: StateChange
+) -> int:
+    """How much higher a figure with a wide tolerance may be, since other work ran before it than
+    before its baseline. In the recorded order that is nothing."""
+    building = sum(block.size for block in change.borrowed)
+    building += max(
+        (max(b.levels["before"], b.levels["after"]) for b in change.builders), default=0
+    )
+    if figure == "collected":  # a loader may leave cycles, and so may the state that it replaces
+        return building + change.freed_more
+    kind = FIGURES[figure].also_gated_as or figure
+    then, now = int(record.get("found", {}).get(kind, 0)), measurement.found.get(kind, 0)
+    if kind == "reserved":  # other gaps may serve none of the requests that the recorded ones did
+        return 2 * building + then * (then != now) + change.less_to_free
+    return max(then - now, 0)
 
 
 def own_peak_when_inheriting(record: Record, change: StateChange) -> int | None:

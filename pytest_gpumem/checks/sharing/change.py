@@ -15,7 +15,7 @@ from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, failed
 from pytest_gpumem.checks.section import Section
 from pytest_gpumem.checks.sharing.known import Builder, SharedState, freed_by
 from pytest_gpumem.checks.sharing.recording import shared_blocks, total_at_end
-from pytest_gpumem.data.figures import FIGURES
+from pytest_gpumem.data.figures import allowed_change
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.measure.ledger.blocks import Block, Key
@@ -39,7 +39,8 @@ class StateChange:
     """The bytes that its baseline left, and that are nowhere now."""
     less_to_free: int = 0
     """The bytes that its baseline freed, and that were not there."""
-    freed_more: bool = False
+    freed_more: int = 0
+    """The bytes of older state that it freed, beyond those that its baseline did."""
     pinned_borrowed: int = 0
     pinned_inherited: int = 0
     """As `borrowed` and `inherited`, in bytes of pinned memory."""
@@ -115,7 +116,7 @@ def state_change(
         inherited_by_holder=+inherited_by_holder,
         not_left=_bytes(missing) - _bytes(inherited),
         less_to_free=max(min(_bytes(absent), freed_less), 0),
-        freed_more=freed_less < 0,
+        freed_more=max(-freed_less, 0),
         pinned_borrowed=pinned,
         pinned_inherited=pinned_inherited,
     )
@@ -140,8 +141,8 @@ def check_left(
     who: object = None,
 ) -> Findings:
     """The level hides a leak when older memory is freed. The blocks that are left do not."""
-    tolerance = section.keywords.get("tolerance", FIGURES["residual"].tolerance)
-    allowed = tolerance.of(_bytes(left_by(record)))
+    tolerance = section.keywords.get("tolerance")
+    allowed = allowed_change("residual", _bytes(left_by(record)), tolerance)
     who = who or section.id
     twice = [block for block in change.built_twice if block.key in borrowers]
     if (excess := _size(change.unexplained) - change.not_left) > allowed:

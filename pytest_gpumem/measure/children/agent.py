@@ -97,6 +97,7 @@ class _Agent:
                 pass
         except Exception as error:
             self._broadcast({"broken": f"{type(error).__name__}: {error}"})
+            self._probe.stop()
         self._listener.close()
         for parent in self._parents:
             if parent.channel.open:
@@ -107,6 +108,9 @@ class _Agent:
         """The program's own thread is at a boundary, so there is no quiet moment to wait for."""
         cut = self._probe.cut(self._probe.clean, empty_cache=empty_cache)
         self._report(cut, at_rest=False, last=False)
+
+    def standing(self) -> dict[str, int]:
+        return self._inventory.standing()
 
     def send_phase(self, measurement: Measurement, keywords: dict[str, Any]) -> None:
         figures_alone = replace(measurement, own_blocks={}, totals={}, timeline={})
@@ -131,6 +135,7 @@ class _Agent:
                 if reason and _is_fatal(reason[0]):
                     self._report_last()
                 if reason == bytes([wire.EXITING]):
+                    self._probe.stop()
                     return False  # torch must not be called while the interpreter shuts down
         self._glance()
         if any(parent.channel.open for parent in self._parents):
@@ -139,7 +144,8 @@ class _Agent:
         return False
 
     def _answer(self, asker: _Parent, request: Message) -> None:
-        collect, empty_cache = request["collect"], request["empty_cache"]
+        collect = request["collect"]
+        empty_cache = request["empty_cache"] and not self._probe.is_cache_empty()
         unsettled = empty_cache or not self._probe.at_rest()
         quiet = unsettled and wait_until_quiet(
             self._probe.activity, self._probe.may_be_inside_cublas

@@ -11,16 +11,16 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.measure.children import wire
 from pytest_gpumem.measure.children.wire import Channel, Message
 from pytest_gpumem.measure.clock import now
-from pytest_gpumem.measure.ledger.cut import HOST, Cut
+from pytest_gpumem.measure.ledger.cut import HOST, Cut, Escape
 from pytest_gpumem.measure.ledger.figures import figures_of
 from pytest_gpumem.measure.ledger.processes import Contribution, Process
 from pytest_gpumem.measure.ledger.span import Step
 from pytest_gpumem.measure.measurement import ChildPhase
 
-KILLED_AT_ONCE = "it ended before it could report"
+KILLED_AT_ONCE = Escape("it ended before it could report")
 SILENT = "it was stopped, or did not answer in time"
-OTHER_CARD = "it used a card that CUDA_VISIBLE_DEVICES hides from pytest"
-_WITHOUT_WARNING = "it ended without warning"
+OTHER_CARD = Escape("it used a card that CUDA_VISIBLE_DEVICES hides from pytest")
+_WITHOUT_WARNING = Escape("it ended without warning")
 
 Uuids = list[str]
 """Those of a child's cards, in its own order."""

@@ -25,6 +25,8 @@ def measuring(
     with agent.lock:
         _cut(needs.empty_cache)
         section.measurement.started = clock.now()
+        if running := agent.running():
+            section.find_in_place(running.standing())
         agent.own_sections.append(section)
     try:
         yield section.measurement

@@ -12,7 +12,7 @@ from pytest_gpumem.measure.children import naming, procfs, tree
 from pytest_gpumem.measure.children.child import Child
 from pytest_gpumem.measure.clock import now
 from pytest_gpumem.measure.cuda import nvml
-from pytest_gpumem.measure.ledger.cut import Cut, DeviceCut
+from pytest_gpumem.measure.ledger.cut import Cut, DeviceCut, Escape
 from pytest_gpumem.measure.ledger.processes import Contribution, Process
 from pytest_gpumem.measure.ledger.span import Span, Step
 
@@ -20,7 +20,7 @@ UNSEEN = (
     "it used a GPU without reporting torch's counters, and NVML cannot see it, as is usual in a "
     "container and under MPS; run the container with --pid=host"
 )
-NOT_SIMULATED = (
+NOT_SIMULATED = Escape(
     "it imported torch outside the simulation, and so saw none of its GPUs; pass on this "
     "environment, add to PYTHONPATH instead of replacing it, and leave out -I, -E and -S. "
     "If it needs no GPU, give it an empty CUDA_VISIBLE_DEVICES"

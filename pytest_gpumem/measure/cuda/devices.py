@@ -50,7 +50,7 @@ def has_context(device: int) -> bool | None:
         return True
     # ROCm's context stays inactive until a kernel runs, though memory has been allocated.
     is_trusted = _seen_contexts and not torch.version.hip
-    return False if is_trusted or not _reserved_bytes(device, "allocated") else None
+    return False if is_trusted or not ever_reserved_on(device) else None
 
 
 def count() -> int:
@@ -71,6 +71,10 @@ def with_context() -> list[int]:
 
 def reserved_on(device: int) -> int:
     return _reserved_bytes(device, "current")
+
+
+def ever_reserved_on(device: int) -> int:
+    return _reserved_bytes(device, "allocated")
 
 
 def _reserved_bytes(device: int, counter: str) -> int:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_gpumem.measure.cuda import cuda_start, devices
+from pytest_gpumem.measure.ledger.cut import Escape
 from pytest_gpumem.measure.ledger.events import Event, level_change
 from pytest_gpumem.startup import patches
 
@@ -193,7 +194,7 @@ class History:
         switch(enabled, *args)
         self._theirs = bool(enabled)
         self._is_theirs_for_good &= self._theirs
-        self._gap = _THEIRS
+        self._gap = Escape(_THEIRS)
         return None
 
 

@@ -51,6 +51,7 @@ class ManagedGauge:
         self._allocations = _instance()
         self._allocations.gauges.add(self)
         self.span = STILL
+        self.level = 0
 
     def take(self, unknown: dict[str, str]) -> Span:
         """What has happened since the last call."""
@@ -59,6 +60,7 @@ class ManagedGauge:
             if name in sys.modules:
                 unknown["managed"] = f"{name} is imported, and its unified memory cannot be seen"
         span, self.span = self.span, STILL
+        self.level += span.change
         return span
 
 

@@ -51,6 +51,7 @@ class Watch:
         self._unfinished: list[int] = []  # the counts at the start of a collection under way
         self._callback: Callable[..., Any] | None = None
         self._watches_collections = False
+        self._compilers_at_work = 0
         for module, functions in _COMPILERS.items():
             wrap = partial(self._wrap_compiler, module, functions)
             startup.when_imported(module, wrap, until=patches.MEASURING)
@@ -88,7 +89,7 @@ class Watch:
             self._on(device).backward = counts.events
 
     def note_full_collection(self) -> None:
-        for device in devices.in_use():
+        for device in devices.in_use() if self._watches_collections else ():
             self.on(device).full_collections.append(self._allocator.counts(device).events)
 
     @contextlib.contextmanager
@@ -153,15 +154,21 @@ class Watch:
         unfinished = [(self._on(d).compiling, range(n, sys.maxsize)) for d, n in before.items()]
         for ranges, so_far in unfinished:
             ranges.append(so_far)
+        reserved = {device: devices.ever_reserved_on(device) for device in before}
+        self._compilers_at_work += 1
         try:
             with pinned.compiling():
                 return compile(*args, **kwargs)
         finally:
+            self._compilers_at_work -= 1
             for ranges, so_far in unfinished:
                 ranges.remove(so_far)
             for device, (count, _) in self._counts().items():
                 if count > before.get(device, 0):
                     self._on(device).compiling.append(range(before.get(device, 0), count))
+                if not self._compilers_at_work:  # one calls another
+                    more = devices.ever_reserved_on(device) - reserved.get(device, 0)
+                    self._on(device).compilers_reserve += max(more, 0)
 
     def _counts(self) -> dict[int, Counts]:
         in_use = [] if allocator.blind_spot() else devices.in_use()

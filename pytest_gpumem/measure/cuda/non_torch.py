@@ -27,6 +27,9 @@ class NonTorchGauge:
         self._levels: dict[int, int | None] = {}  # only of devices that had a context
         self._watching = False
         self.why_unknown = NVML_ABSENT
+        self.must_be_exact = False
+        """A check needs the figure. Otherwise a context of unknown cost is counted in, since a wide
+        tolerance has room for it, and watching for it slows the program down."""
 
     def change(self, device: int, card: Card, reserved: int) -> int | None:
         """How far the level on `device` has moved since the last call."""
@@ -46,13 +49,16 @@ class NonTorchGauge:
         else:
             before = self.context_cost(card)
             if before is None:
-                self.why_unknown = CONTEXT_UNKNOWN
+                self.why_unknown, before = CONTEXT_UNKNOWN, None if self.must_be_exact else 0
         self._levels[device] = used - reserved
         return None if before is None else used - reserved - before
 
     def level(self, device: int) -> int | None:
         """At the last `change`, with the context. None if NVML has not shown it."""
         return self._levels.get(device)
+
+    def beyond_context(self, device: int, card: Card) -> int:
+        return max((self.level(device) or 0) - (self.context_cost(card) or 0), 0)
 
     def context_cost(self, card: Card) -> int | None:
         return self._seen_contexts.get(card.name, self._stated_context)

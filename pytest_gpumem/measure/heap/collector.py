@@ -79,8 +79,7 @@ class Collector:
     def __init__(self) -> None:
         self.epoch = 0
         """Moves on when objects that may hold a test's memory are set aside."""
-        self.after_full_collection: Callable[[], None] = lambda: None
-        """Called when the program has asked for one."""
+        self._after_full_collection: Callable[[], None] = lambda: None
         self._tests: list[Callable[[], bool]] = []  # whether each holds memory; sessions can nest
         self._aside = False
         self._frozen_by_program = _Real.get_freeze_count() > _FROZEN_BY_PYTHON
@@ -93,9 +92,13 @@ class Collector:
     def is_cheap(self) -> bool:
         return self._aside or self._frozen_by_program
 
+    def tell_of_full_collections(self, callback: Callable[[], None]) -> None:
+        """Call it after each one that the program has asked for."""
+        self._after_full_collection = callback
+        self._patch()
+
     def begin(self, holds_memory: Callable[[], bool]) -> None:
         """A test begins. Each starts from the same counts, so that its collections come alike."""
-        self._patch()
         if _Real.isenabled():
             collect(self._generation_due())
         self._tests.append(holds_memory)
@@ -176,10 +179,10 @@ class Collector:
                 return [referrer for referrer in result if referrer is not args]
             if name in ("freeze", "unfreeze"):
                 self._frozen_by_program = name == "freeze"
-            if name == "collect" and self._tests:
-                self.after_full_collection()
+            if name == "collect":
+                self._after_full_collection()
                 # Otherwise the objects that hold its memory would be set aside with the rest.
-                if not self._tests[-1]():
+                if self._tests and not self._tests[-1]():
                     self._set_aside()
             return result
 

@@ -31,6 +31,8 @@ class Block:
     kind: HolderKind | None = None
     aliases: tuple[str, ...] = ()
     """Whatever else held it."""
+    left_by: str | None = None
+    """The id of the test, or the path of the import, that left it. A fixture's block has none."""
     private: bool = False
     """It is a fixture's own, which no test could have built in its place."""
     rank: int = 0

@@ -14,6 +14,13 @@ HOST = -1
 """In place of a device's number, for pinned and managed memory, which belong to no one card."""
 
 
+class Escape(str):
+    """A reason why a figure is unknown, where the cause is the test's own code. Such a loss fails a
+    recorded test. Any other reason may lie in timing, the order of tests or the machine."""
+
+    __slots__ = ()
+
+
 @dataclass
 class DeviceCut:
     step: Step
@@ -22,6 +29,8 @@ class DeviceCut:
     """Only where the history has a gap: the size of the block at each address."""
     notes: list[Note] = field(default_factory=list)
     """They lack the device's number, since a parent may know the card by another."""
+    standing: Mapping[str, int] = field(default_factory=dict)
+    """What the next section will find in place, as in `Measurement.found`."""
     outline: Sequence[tuple[int, int]] = ()
     """While tracing, as are the rest: the highest and last level in equal slices of the time."""
     relabelled: Sequence[Event] = ()

@@ -47,6 +47,8 @@ class Marks:
     """How many events there had been as the latest backward pass ended."""
     compiling: list[range] = field(default_factory=list)
     """The allocations that a compiler made."""
+    compilers_reserve: int = 0
+    """The bytes that the allocator reserved meanwhile."""
     boundary_collection: range = range(0)
     """The frees of the plugin's own collection."""
     workspace_frees: list[range] = field(default_factory=list)

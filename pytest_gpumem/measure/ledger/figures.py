@@ -16,6 +16,8 @@ def figures_of(device: Step, host: Step, unknown: Container[str]) -> Figures:
     for name, figure in FIGURES.items():
         span = (device if figure.per_device else host)[figure.level]
         sizes[name] = span.change if figure.at_end else span.rise
+    # A request that a gap in older segments served needed room all the same.
+    sizes["reserved"] = max(sizes["reserved"] - device["compilers_reserve"].rise, sizes["peak"])
     repeatable = {"peak": device["repeatable"].rise, "own_peak": device["own_repeatable"].rise}
     if (beside := device.get("beside_workspace")) and beside.rise > NEVER // 2:
         repeatable[BESIDE_WORKSPACE] = max(beside.rise, 0)

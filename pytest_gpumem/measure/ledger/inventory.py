@@ -23,11 +23,13 @@ class Inventory:
         self.by_holder: Counter[tuple[int, str]] = Counter()
         """Their bytes, by device and holder."""
         self.borrowed: dict[Key, Block] = {}
+        self._standing: dict[tuple[object, int], Mapping[str, int]] = {}  # by process and device
 
     def follow(self, process: object, cut: Cut) -> None:
         """Take in what `cut` allocated, and point each of its frees to the block that it ends."""
         for device, part in cut.devices.items():
             blocks = self._blocks[process][device]
+            self._standing[process, device] = part.standing
             for event in part.relabelled:
                 if (block := blocks.get(event["addr"])) and block.event:
                     block.event.update(event)
@@ -62,7 +64,20 @@ class Inventory:
         on_cards = (blocks for device, blocks in self._blocks[None].items() if device != HOST)
         return [block for blocks in on_cards for block in blocks.values()]
 
+    def all_blocks(self) -> list[Block]:
+        by_device = (pair for each in self._blocks.values() for pair in each.items())
+        return [b for device, blocks in by_device if device != HOST for b in blocks.values()]
+
+    def standing(self) -> dict[str, int]:
+        """As `Measurement.found`, on the device that has the most of each."""
+        sums: Counter[tuple[str, int]] = Counter()
+        for (_, device), sizes in self._standing.items():
+            for figure, size in sizes.items():
+                sums[figure, device] += size
+        return {figure: size for (figure, _), size in reversed(sums.most_common()) if size > 0}
+
     def forget(self, child: object) -> None:
+        self._standing = {key: n for key, n in self._standing.items() if key[0] is not child}
         for blocks in self._blocks.pop(child, defaultdict(dict)).values():
             for block in blocks.values():
                 self._bury(block)

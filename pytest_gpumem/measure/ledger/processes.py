@@ -14,7 +14,7 @@ from pytest_gpumem.measure.ledger.cut import Cut
 from pytest_gpumem.measure.ledger.span import NEVER, Span, Step
 
 # These count what has happened, so a process that ends does not take them back.
-_COUNTS = ("collected", "failed_allocations")
+_COUNTS = ("collected", "lent", "compilers_reserve", "failed_allocations")
 
 
 @dataclass(eq=False)
