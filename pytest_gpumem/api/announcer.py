@@ -32,16 +32,16 @@ if TYPE_CHECKING:
 
 
 def in_words(failures: Sequence[Failure], hints: Iterable[Note]) -> str:
-    """Rises come first. A rise that shows in a phase and again in its test is told once."""
+    """Rises come first. One that shows in several figures or sections is told once."""
     changes: dict[object, list[Failure]] = {}
     for number, failure in enumerate(sorted(failures, key=lambda each: not each.is_a_rise)):
-        rise = failure.figure, failure.device, failure.cause.fields.get("excess")
+        rise = failure.device, failure.cause.fields.get("excess")
         changes.setdefault(rise if failure.code == "rose" else number, []).append(failure)
     paragraphs = []
     for alike in changes.values():
         first, *echoes = sorted(alike, key=lambda failure: failure.section == WHOLE_TEST)
-        also = f"It rose as much in {some_of([str(each.section) for each in echoes])}."
-        paragraphs.append(replace(first, details=(*first.details, *[also] * bool(echoes))).message)
+        also = f"So did {some_of([each.cause.fields['subject'] for each in echoes])}."
+        paragraphs.append(replace(first, details=(*[also] * bool(echoes), *first.details)).message)
     lines = ["\n\n".join(paragraphs), *(f"Hint: {hint}." for hint in dict.fromkeys(hints))]
     return "\n".join(lines)
 

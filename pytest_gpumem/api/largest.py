@@ -84,6 +84,20 @@ class Bisection:
 
     def _fits(self, n: int) -> bool:
         __tracebackhide__ = True
+        # The cache is emptied, so that the gaps that one size leaves cannot crowd out the next.
+        if not self._call(n, Needs(empty_cache=True)):
+            return False
+        # A loop meets the gaps that its last step left, which matters once the card is half full.
+        measurement = self._opened.measurement
+        is_tight = any(
+            2 * measurement.totals[device]["total_used"].rise > capacity
+            for device, capacity in measurement.capacity.items()
+            if device in measurement.totals
+        )
+        return not is_tight or self._call(n, Needs())
+
+    def _call(self, n: int, needs: Needs) -> bool:
+        __tracebackhide__ = True
         recording = self._recording
         assert recording.whole
         self._progress.show(f"largest, trying {n}")
@@ -91,8 +105,6 @@ class Bisection:
         held = by_device(self._older)
         for device in recording.whole.devices:
             held[device] += recording.whole.totals[device]["own"].change
-        # The cache is emptied, so that the gaps that one size leaves cannot crowd out the next.
-        needs = Needs(empty_cache=True)
         self._opened, ran_out = measure_call(recording, f"largest[{n}]", needs, self._fn, n)
         measurement = self._opened.measurement.required()
         if crash := crash_in(measurement):

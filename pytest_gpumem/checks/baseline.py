@@ -274,5 +274,5 @@ def _rise(
         actual=actual,
         baseline=baseline,
         allowed=allowed,
-        remedy=FIGURES[figure].advice if figure in WIDE else "",
+        remedy=FIGURES[figure].advice if figure in ("reserved", "reserved_residual") else "",
     )

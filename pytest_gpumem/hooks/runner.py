@@ -62,6 +62,8 @@ class _Run:
     tracebacks: list[TracebackType] = dataclasses.field(default_factory=list)
     fixtures: list[Instance] = dataclasses.field(default_factory=list)
     surroundings: SurroundingsOfItem | None = None
+    asked_for: int = 0
+    """By an allocation that ran out of memory."""
     process_group: ExitStack = dataclasses.field(default_factory=ExitStack)
 
 
@@ -257,7 +259,7 @@ class Runner:
         attempt = run.recording.attempt
         sections = (attempt.test, *attempt.fixtures)
         if run.surroundings and any(each.measurement.failed_allocations for each in sections):
-            hint = run.surroundings.starved_by(attempt.test.measurement)
+            hint = run.surroundings.starved_by(attempt.test.measurement, run.asked_for)
             attempt.hints += [hint] if hint and hint not in attempt.hints else []
 
     def _before_wide_teardown(self, fixturedef: pytest.FixtureDef[Any]) -> None:
@@ -326,6 +328,7 @@ class Runner:
         recording.catch_up()
         recording.look_for_unused_graphs(recording.whole, ran_out=True)
         self._attach_fixtures(run)
+        run.asked_for = size_asked_for(error) or 0
         self._look_for_who_starved_it(run)
         failure = explain.out_of_memory(recording.attempt.test.measurement, size_asked_for(error))
         recording.attempt.findings.append(Findings([failure]))

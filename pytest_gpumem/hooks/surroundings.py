@@ -59,15 +59,15 @@ class SurroundingsOfItem:
         size = sum(block.size for block in {block for _, block in grown})
         return Note("fixtures_have_grown", names=names, size=size)
 
-    def starved_by(self, measurement: Measurement) -> Note | None:
-        """For a test that ran out of memory."""
+    def starved_by(self, measurement: Measurement, asked_for: int) -> Note | None:
+        """For a test that ran out of memory, unless an empty card would not have served it."""
         outside = measurement.found.get("non_torch", 0)
         left = Counter({t: min(n, outside) for t, n in self._state.left_outside_torch.items()})
         for block in self._inventory.all_blocks():
             left[block.left_by or ""] += block.size
         del left[""], left[self._item.nodeid], left[stable_nodeid(self._item)]
-        least = max(measurement.capacity.values(), default=0) // _STARVING_SHARE
-        if not left or (+left).total() < least:
+        capacity = max(measurement.capacity.values(), default=0)
+        if not left or (+left).total() < capacity // _STARVING_SHARE or asked_for > capacity:
             return None
         [(culprit, size)] = left.most_common(1)
         return Note("starved", size=size, culprit=culprit) if size > 0 else None

@@ -29,7 +29,6 @@ class Teardowns:
     # Outside the runner's, which has by then judged the fixture's last user.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         yield
         if (failures := self._judge(will_raise=True)) and not self._settings.report_only:
             hints = (hint for failure in failures for hint in failure.hints)

@@ -61,8 +61,10 @@ def _not_measured(tests: list[Result]) -> list[str]:
 
 
 def _to_record(tests: list[Result]) -> list[str]:
+    passed = [test for test in tests if test["verdict"] != "failed"]
+
     def having(code: str) -> int:
-        return sum(any(notes_with_code(each, code) for each in _sections(t)) for t in tests)
+        return sum(any(notes_with_code(each, code) for each in _sections(t)) for t in passed)
 
     counts = {
         "with no baseline; record with": sum(test["verdict"] == "no baseline" for test in tests),
