@@ -126,3 +126,8 @@ def fresh_gpu(spec="a100-40gb"):
 
 def figures(section, *names):
     return tuple(section[name] / MiB for name in names or ("peak", "residual", "collected"))
+
+
+def codes(run):
+    """What each test or row with a breach failed for."""
+    return {name: [f["code"] for f in run.tests[name]["failures"]] for name in failed(run)}

@@ -74,3 +74,32 @@ def test_a_recording_of_format_1_opens_whole():
     recording = read_recording(FORMATS / "recording-1.json")
     assert {name: vars(step) for name, step in recording.steps.items()} == stored["steps"]
     assert (recording.versions, recording.simulated) == (stored["versions"], True)
+
+
+@pytest.fixture
+def first_rules(suite):
+    """Commit 4ad50db recorded these, before teardowns and the four wide figures were gated."""
+    shutil.copytree(FORMATS / "project-3", suite.path, dirs_exist_ok=True)
+    (suite.path / "suite.txt").rename(suite.path / "test_it.py")
+    return suite
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("extra", "failures"), [(0, 0), (2, 2)])
+def test_baselines_of_the_first_rules_gate_what_they_have(
+    first_rules, monkeypatch, extra, failures
+):
+    monkeypatch.setenv("EXTRA", str(extra))
+    monkeypatch.setenv("CI", "true")
+    for run in (first_rules.run(), first_rules.run(COMPLETE)):
+        assert (run.ret, len(failed(run))) == (min(failures, 1), failures)
+
+
+@pytest.mark.simulated
+def test_an_update_gives_them_the_rest(first_rules):
+    assert "2 tests with a baseline that gates fewer figures" in first_rules.run().text
+    first_rules.run(UPDATE)
+    assert first_rules.line("test_with_fixtures", "saver (teardown)")["peak"] == 300 * MiB
+    assert first_rules.line("test_with_fixtures", "outside_torch")["non_torch"] == 300 * MiB
+    assert first_rules.line("test_untidy")["collected"] == 300 * MiB
+    assert "fewer figures" not in first_rules.run().text

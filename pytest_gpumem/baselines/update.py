@@ -11,11 +11,13 @@ from pytest_gpumem.baselines import lines
 from pytest_gpumem.baselines.differences import Difference, differences
 from pytest_gpumem.baselines.entries import (
     GROUPS,
+    OF_TEARDOWN,
     TRACE_KEYS,
     Entry,
     count_key,
     entry_of,
     figures_of,
+    find_record,
     has_older_rules,
     left_behind_by,
     left_by,
@@ -27,7 +29,7 @@ from pytest_gpumem.baselines.layout import SIMULATED, Key, file_of
 from pytest_gpumem.baselines.migrate import mark_as_older
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.data.environment import STANDARD
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES, WIDE
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
 
@@ -144,6 +146,8 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
     if old is None:
         changes.added.append(key)
         return new
+    if is_renewed := has_older_rules(old) and not has_older_rules(new):
+        old = _under_newer_rules(old, new)
     sections = {("test", ""): result}
     sections |= {(kind, s["name"]): s for kind, group in GROUPS.items() for s in result[group]}  # type: ignore[literal-required]
     before, after = ({(k, n): record for k, n, record in records(e)} for e in (old, new))
@@ -180,8 +184,23 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
     if is_news or beyond:
         changes.changed[key] = moved
         return new
-    changes.unchanged += 1
+    if is_renewed:
+        changes.changed[key] = []
+    else:
+        changes.unchanged += 1
     return _with_same_figures(old, new, is_exact=not moved)
+
+
+def _under_newer_rules(old: Entry, new: Entry) -> Entry:
+    """`old` gains what its rules did not watch, and keeps its own figures and traces."""
+    entry = copy.deepcopy(old) | {"rules": new["rules"]}
+    for kind, name, now in records(new):
+        if (record := find_record(entry, kind, name)) is not None:
+            added = (*WIDE, "found", "failed_allocations", "escaped")
+            record |= {key: now[key] for key in added if key in now and key not in record}
+        elif kind == "fixture" and (name.endswith(OF_TEARDOWN) or not now["peak"]):
+            entry.setdefault("fixtures", {})[name] = now
+    return entry
 
 
 def _remember_inheriting(new: Entry, old: Entry, document: lines.Document) -> None:
@@ -209,7 +228,6 @@ def _is_due(new: Entry, old: Entry) -> bool:
     """A merge has marked it, or it lacks something that would now be recorded."""
     asked_for = new["environment"].keys() - STANDARD - old.get("environment", {}).keys()
     is_fuller = old.get("migrated_from") == 1 != new.get("migrated_from")
-    is_fuller |= has_older_rules(old) and not has_older_rules(new)
     has_more_children = new.get("children", 0) > old.get("children", 0)
     return bool(old.get("record_again") or asked_for or is_fuller or has_more_children)
 

@@ -49,6 +49,8 @@ def _used_no_gpu(section: Section, record: Record, change: StateChange) -> Note 
     recorded, measurement = recorded_sizes(record, "peak")[0], section.measurement
     if measurement.peak != 0 or measurement.own_peak or recorded == 0:
         return None
+    if any(step["failed_allocations"].rise for step in measurement.totals.values()):
+        return None  # it did try
     if change.inherited:  # all that it does may be to build what is already there
         return None
     if section.id.is_teardown:  # which does none of the work that a test is about

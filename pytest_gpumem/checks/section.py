@@ -65,7 +65,8 @@ class Section:
 
     @property
     def deserves_a_row(self) -> bool:
-        others = (is_notable(n, self.measurement.worst(n)) for n in ("non_torch", "collected"))
+        sizes = ((name, self.measurement.worst(name)) for name in ("non_torch", "collected"))
+        others = (is_notable(name, size, self.also_gate) for name, size in sizes)
         return not self.idle or self.uses_host or any(others)
 
     def sizes(self, figure: str) -> dict[int, int] | None:

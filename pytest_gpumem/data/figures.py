@@ -223,6 +223,6 @@ def allowed_change(
     return max(usual, row.wide_tolerance.of(recorded), for_lazy_kernels)
 
 
-def is_notable(figure: str, size: int | None) -> bool:
+def is_notable(figure: str, size: int | None, also_gate: Collection[str] = ()) -> bool:
     """Whether that much would fail a section whose baseline has none."""
-    return (size or 0) > allowed_change(figure, 0)
+    return (size or 0) > allowed_change(figure, 0, also_gate=also_gate)

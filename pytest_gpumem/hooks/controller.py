@@ -116,6 +116,8 @@ class Controller:
             for upkeep in upkeeps:
                 errors, messages = upkeep.gone(self._options_for_pruning(), is_verbose)
                 self._errors += [*errors, *upkeep.row_errors()]
+                grown = upkeep.rename_errors()
+                (self._messages if self._settings.report_only else self._errors).extend(grown)
                 self._messages += [*messages, *upkeep.missing_libraries()]
                 (self._errors if is_strict else self._messages).extend(upkeep.to_record_again())
         if self._errors and session.exitstatus in (

@@ -285,7 +285,8 @@ class Runner:
         if state := self._instruments.state:
             measurement = run.recording.attempt.test.measurement
             state.name(measurement.blocks_left(), run.item.nodeid)
-            if (size := max(t["non_torch"].change for t in measurement.totals.values())) > 0:
+            changes = (step["non_torch"].change for step in measurement.totals.values())
+            if (size := max(changes, default=0)) > 0:
                 state.left_outside_torch[run.item.nodeid] = size
             state.name_pinned(measurement, run.item.nodeid)
 

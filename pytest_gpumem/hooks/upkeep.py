@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import cast
 
 from pytest_gpumem.baselines.checkout import Checkout
 from pytest_gpumem.baselines.entries import Entry, count_key, subject_of
 from pytest_gpumem.baselines.layout import OF_TRACES, Key, file_of, gpu_name, gpu_of, module_of
 from pytest_gpumem.baselines.renames import Renames, find_renames
+from pytest_gpumem.baselines.rivals import outgrown
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.update import Changes, update
 from pytest_gpumem.config.options import Settings
@@ -20,6 +20,7 @@ from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.judge.explain import environment_changes
 from pytest_gpumem.measure import environment
 from pytest_gpumem.report import overview, upkeep
+from pytest_gpumem.report.markup import one_line
 from pytest_gpumem.simulator import catalogue
 
 
@@ -45,11 +46,7 @@ class Upkeep:
     def messages(self, everything: bool) -> tuple[list[str], list[str]]:
         """Those of renamed work that grew, and the rest."""
         updating = self._settings.update_baselines
-        # A test that has failed against its old name's baseline has said so itself.
-        told = {(t["baseline_id"], t["gpu"]) for t in self._tests if t["outcome"] == "failed"}
-        untold = [pair for pair in self._renames.pairs if everything or pair.owner not in told]
-        renames = replace(self._renames, pairs=untold)
-        grown, others = upkeep.rename_lines(renames, self._tolerance, everything)
+        grown, others = upkeep.rename_lines(self._renames, self._tolerance, everything)
         cards = [] if updating else self._other_cards()
         advice = upkeep.rename_advice(self._renames, updating, self._pruning)
         damage = () if updating else self._store.damage.items()
@@ -128,6 +125,13 @@ class Upkeep:
             return []
         marked = [test["nodeid"] for test in self._stored if self._entry(test).get("record_again")]
         return [upkeep.to_record_again(marked)] if marked else []
+
+    def rename_errors(self) -> list[str]:
+        """No one test can be blamed, where it is not known which had which name."""
+        if self._settings.update_baselines or all(pair.likely for pair in self._renames.pairs):
+            return []
+        groups = outgrown(self._stored, self._store, self._collected)
+        return [one_line(upkeep.outgrown(*group)) for group in groups]
 
     def row_errors(self) -> Iterator[str]:
         """No test fails for what an import or an unmarked test left, so the run does."""

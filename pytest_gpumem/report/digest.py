@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import textwrap
+from collections import defaultdict
 
 from pytest_gpumem.data.results import Result, SectionData, notes_with_code
 from pytest_gpumem.data.sizes import format_size
@@ -13,7 +14,17 @@ WIDTH = 100
 _LARGEST_SHOWN = 3
 _FAILURES_SHOWN = 30
 _RECORD = "--gpumem-update-baselines"
-_OF_NO_FIGURE = ("improved", "older_rules", "not_measured")  # each has a line of its own
+_REASONS_SHOWN = 3
+_NOT_CHECKED = (
+    "not_measured",
+    "not_checked",
+    "figure_not_checked",
+    "section_not_checked",
+    "not_fully_checked",
+    "checked_nothing",
+    "not_yet_recorded",
+)
+_WITH_A_LINE = ("improved", "older_rules", "not_measured")
 
 
 def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
@@ -27,7 +38,7 @@ def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
     for room in overview.least_room(tests):
         lead = f"least room: {room.left} on cuda:{room.device}, in "
         lines.append(lead + _shortened(room.test["nodeid"], WIDTH - len(lead)))
-    lines += _not_measured(tests) + ([] if is_recording else _to_record(tests))
+    lines += _not_checked(tests) + ([] if is_recording else _to_record(tests))
     return lines + terminal.unseen_breaches(tests) + _rest(tests, len(measured) - len(shown))
 
 
@@ -49,15 +60,19 @@ def _change(test: Result) -> str:
     return "see failure" if change == "same" and failed else change
 
 
-def _not_measured(tests: list[Result]) -> list[str]:
-    """The commonest reason, which is not shortened: it says what to do."""
-    reasons = Counter(
-        text
-        for test in tests
-        for text in notes_with_code(test, "not_measured")
-        if not test["failures"]
-    )
-    return [f"{_count(count, 'test')} {text}" for text, count in reasons.most_common(1)]
+def _not_checked(tests: list[Result]) -> list[str]:
+    """The commonest reasons why a test or a check did nothing. They are not shortened."""
+    owners: defaultdict[str, list[str]] = defaultdict(list)
+    for test in (test for test in tests if not test["failures"]):
+        for text in notes_with_code(test, *_NOT_CHECKED):
+            owners[text].append(test["nodeid"])
+    lines = []
+    for text in sorted(owners, key=lambda text: -len(owners[text]))[:_REASONS_SHOWN]:
+        who = owners[text][0] if len(owners[text]) == 1 else _count(len(owners[text]), "test")
+        lines += textwrap.wrap(
+            one_line(f"{text} [{who}]"), WIDTH, subsequent_indent="  ", break_on_hyphens=False
+        )
+    return lines
 
 
 def _to_record(tests: list[Result]) -> list[str]:
@@ -80,7 +95,7 @@ def _rest(tests: list[Result], hidden: int) -> list[str]:
         text
         for section in sections
         for text, note in zip(section["notes"], section["coded_notes"], strict=True)
-        if note["code"] not in _OF_NO_FIGURE
+        if note["code"] not in _WITH_A_LINE
     }
     counts = {
         "more test": hidden,

@@ -97,6 +97,17 @@ def rename_lines(
     return lines[GREW], others
 
 
+def outgrown(old: Mapping[str, int], new: Mapping[str, int]) -> str:
+    then, now = (
+        some_of([f"{name} ({format_size(peak)})" for name, peak in side.items()], _PAIRS_SHOWN)
+        for side in (old, new)
+    )
+    return (
+        f"a peak rose among renamed tests, however they are paired: {now}, in place of {then}. "
+        "If that is intended, run with --gpumem-update-baselines and commit the change."
+    )
+
+
 def rename_advice(renames: Renames, updating: bool, pruning: bool) -> list[str]:
     if pruning or not renames.pairs:
         return []

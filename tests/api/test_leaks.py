@@ -130,7 +130,7 @@ def test_a_workspace_for_each_new_stream_is_a_leak(suite):
     ],
 )
 def test_other_growth_is_a_note_with_its_line_and_fails_on_request(suite, figure, faulty, mended):
-    allocation = 'torch.empty(MiB * {}, dtype=torch.uint8, device="cuda")'
+    allocation = 'torch.empty(MiB * {} - 1, dtype=torch.uint8, device="cuda")'
     faulty = re.sub(r"alloc\((next\(sizes\)|1)\)", lambda m: allocation.format(m[1]), faulty)
     suite.write(f"""
         import itertools

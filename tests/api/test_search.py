@@ -169,6 +169,8 @@ def test_limits_leftovers_and_running_out(suite):
     assert failed(run) == {
         "TestBothSides::test_estimate[7]": ["estimate"],
         "TestBothSides::test_kept_for_good[7]": ["estimate"],
+        "TestBothSides::test_kept_for_good[8]": ["estimate"],  # what it keeps adds up
+        "TestBothSides::test_total[all-8]": ["max_total"],
         **{
             f"TestBothSides::test_kept_until_the_next[{check}-7]": [check]
             for check in ("estimate", "max_peak", "max_residual")
@@ -183,7 +185,7 @@ def test_limits_leftovers_and_running_out(suite):
         "test_nor_does_an_outcome[skip]": ["estimate"],
         "test_nor_does_an_outcome[xfail]": ["estimate"],
     }
-    run.assert_outcomes(failed=14, passed=11)
+    run.assert_outcomes(failed=16, passed=9)
     ran_out = message_of(run.tests["test_runs_out"])
     assert re.search(r"fn\(n=5\)\n.*ran out of memory:\n +fn\(n=1048576\)", ran_out)
     assert "raised ZeroDivisionError" in message_of(run.tests["test_an_error_hides_no_breach"])

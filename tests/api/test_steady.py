@@ -7,6 +7,7 @@ import pytest
 from support import STRICT, checks_failed, failed
 
 from pytest_gpumem.checks.growth import NewBlocks, staircase_in, trend_of
+from pytest_gpumem.data.results import notes_with_code
 
 LOOP = """
     import collections, itertools, random
@@ -510,7 +511,7 @@ def test_both_leak_checks_see_managed_memory(suite, monkeypatch, counted_by):
     assert_only_leaks_fail(run)
     for name in failed(run):
         assert messages(run)[name].startswith("managed memory in the whole test grows by 1.00 MiB")
-    assert "also_gate=['managed'] adds it to the baseline" in run.text
+    assert all(notes_with_code(run.tests[name], "managed") for name in failed(run))
 
 
 def test_batches_of_changing_length_and_a_tensor_that_accumulates(suite):

@@ -207,7 +207,7 @@ def test_largest(suite):
     """)
     run = suite.run()
     run.assert_outcomes(passed=4, failed=1)
-    assert "nothing fits the budget of 1.00 MiB (1,048,576 B): even n=2 peaks at 2.00" in run.text
+    assert "nothing fits the budget of 1.00 MiB (1,048,576 B): even n=2 needs 2.00" in run.text
 
 
 def test_bad_input_is_named(suite):
@@ -243,7 +243,11 @@ def test_state_that_carries_over_is_never_passed_in_silence(suite):
             KEPT.append(alloc(n))
 
         def test_largest(gpumem):
-            gpumem.largest(serve, "100 MiB", high=1000)
+            gpumem.largest(lambda n: KEPT.append(alloc(n)), "100 MiB", high=1000)
+
+        def test_largest_keeps_its_last_result(gpumem):
+            KEPT.clear()
+            assert gpumem.largest(serve, "100 MiB", high=1000) == 100
 
         def test_sweep(gpumem):
             KEPT.clear()
@@ -255,5 +259,6 @@ def test_state_that_carries_over_is_never_passed_in_silence(suite):
     """)
     run = suite.run()
     assert failed(run)["test_largest"] == ["largest"]
+    assert run.tests["test_largest_keeps_its_last_result"]["outcome"] == "passed"
     assert "later points count from there" in run.tests["test_sweep"]["phases"][0]["notes"][0]
     assert "dipped 64.00 MiB" in run.tests["test_estimate"]["phases"][0]["notes"][0]

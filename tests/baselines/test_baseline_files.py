@@ -50,12 +50,11 @@ def test_another_way_of_saving_reads_the_same(suite, file, save):
     saved = save(file.read_text())
     file.write_bytes(saved)
     baseline = suite.run(STRICT).tests["test_it"]["baseline"]
-    assert {name: size for name, size in baseline.items() if size is not None} == {
+    assert {name: size for name, size in baseline.items() if size} == {
         "peak": 4 * MiB,
         "own_peak": 4 * MiB,
-        "residual": 0,
-        "pinned": 0,
-        "pinned_residual": 0,
+        "reserved": 20 * MiB,
+        "reserved_residual": 20 * MiB,
     }
     suite.run(UPDATE)
     assert file.read_bytes() == saved

@@ -6,6 +6,7 @@ import pytest
 from support import MiB, checks_failed, fresh_gpu
 
 from pytest_gpumem import cli
+from pytest_gpumem.data.results import notes_with_code
 
 UPDATE, STRICT = "--gpumem-update-baselines", "--gpumem-strict"
 
@@ -49,15 +50,17 @@ def test_files_are_per_model_quant_and_gpu(recorded):
         ("test", "test_it.py::test_it[nf4]"),
         ("section", "decode"),
         ("gpus", 1),
-        *{"peak": 10 * MiB, "residual": 0, "own_peak": 10 * MiB}.items(),
-        *{"pinned": 0, "pinned_residual": 0, "file": f"org--name/nf4/{gpu}"}.items(),
+        *{"peak": 10 * MiB, "residual": 0, "collected": 0, "reserved": 10 * MiB}.items(),
+        *{"non_torch": 0, "own_peak": 10 * MiB, "pinned": 0, "pinned_residual": 0}.items(),
+        *{"managed": 0, "reserved_residual": decode["reserved_residual"]}.items(),
+        *{"found": decode["found"], "file": f"org--name/nf4/{gpu}"}.items(),
     ]
 
 
 @pytest.mark.parametrize(
     ("variable", "edge", "outcome"),
     # The phase's own_peak has the tighter tolerance: 2% of 10 MiB. tests/judge has the 1 MiB.
-    [("PEAK", 102, "failed"), ("PHASE", 10 + 209715 / MiB, "failed"), ("LEAK", 1, "errors")],
+    [("PEAK", 102, "failed"), ("PHASE", 10 + 209715 / MiB, "failed"), ("LEAK", 1 / 16, "errors")],
 )
 def test_the_tolerance_is_the_larger_of_two_percent_and_a_floor(
     recorded, monkeypatch, variable, edge, outcome
@@ -88,13 +91,20 @@ def test_a_wider_fixture_is_gated(suite, monkeypatch):
     assert "peak on cuda:0 in fixture 'weights' rose by 20.00 MiB (+100.0%)" in run.text
 
 
-def test_a_figure_well_below_its_baseline_is_loose(recorded, monkeypatch):
+def test_a_figure_well_below_its_baseline_is_good_news(recorded, monkeypatch):
+    def gains(run):
+        return list(notes_with_code(run.tests["test_it[nf4]"], "improved").values())
+
     monkeypatch.setenv("PEAK", "95")
-    assert "loose baseline" not in recorded.run().text
+    assert gains(recorded.run()) == []
     monkeypatch.setenv("PEAK", "50")
     run = recorded.run(STRICT)
     assert run.ret == 0
-    assert "loose baseline: peak is 50.00 MiB, well below the recorded 100.00 MiB" in run.text
+    assert gains(run) == [{"figure": "peak", "actual": 50 * MiB, "baseline": 100 * MiB}]
+    assert "2 tests improved; record the gain" in run.text
+    complete = recorded.run("--gpumem-complete")
+    assert checks_failed(complete.tests["test_it[nf4]"]) == ["complete"]
+    assert "record the gain" in complete.tests["test_it[nf4]"]["failures"][0]["message"]
 
 
 def test_other_versions_are_shown_and_rewrite_nothing(recorded, monkeypatch):
@@ -170,8 +180,9 @@ def test_which_card_is_no_part_of_the_key_and_how_many_is(suite, two_gpus, monke
         return suite.run(*args).tests["test_it"]["verdict"]
 
     verdict({0: 8}, UPDATE)
-    assert [verdict({1: 8}), verdict({1: 16}), verdict({0: 8, 1: 2})] == [
+    assert [verdict({1: 8}), verdict({1: 16}), verdict({0: 8, 1: 2}), verdict({0: 6, 1: 2})] == [
         "passed",
+        "failed",
         "failed",
         "no baseline",
     ]
@@ -194,7 +205,7 @@ def test_strict_fails_a_missing_baseline(recorded):
     assert "no baseline for this test in baselines/test_new.py/none/" in run.text
 
 
-def test_strict_fails_a_silent_fall_back_to_the_cpu(suite):
+def test_a_silent_fall_back_to_the_cpu_fails(suite):
     model = """
         def test_it(gpumem):
             torch.nn.Linear(256, 256).to({0!r})(torch.ones(256, device={0!r}))
@@ -202,11 +213,9 @@ def test_strict_fails_a_silent_fall_back_to_the_cpu(suite):
     suite.write(model.format("cuda"))
     suite.run(UPDATE)
     suite.write(model.format("cpu"))
-    suite.run().assert_outcomes(passed=1)
-    run = suite.run(STRICT)
+    run = suite.run()
     run.assert_outcomes(failed=1)
-    assert "used no GPU memory" in run.text
-    assert not run.tests["test_it"]["recordable"]
+    assert [failure["code"] for failure in run.tests["test_it"]["failures"]] == ["used_no_gpu"]
 
 
 @pytest.mark.parametrize(
@@ -245,19 +254,6 @@ def test_a_run_from_a_subfolder_finds_the_same_baselines(suite, monkeypatch):
     suite.run(UPDATE)
     monkeypatch.chdir(suite.path / "sub")
     assert suite.run(STRICT).ret == 0
-
-
-def test_a_strict_run_names_the_tests_that_have_lost_their_marker(suite):
-    suite.write("""
-        def test_marked(gpumem): alloc(1)
-        def test_unmarked(): alloc(1)
-        @pytest.mark.skipif("not config.option.gpumem_all")
-        def test_skipped(): alloc(1)
-    """)
-    suite.run("--gpumem-all", "--gpumem-update-baselines").assert_outcomes(passed=3)
-    named = "not measured, though they have a baseline: test_it.py::test_unmarked; mark them"
-    assert named in suite.run("--gpumem-strict").text
-    assert "though they have" not in suite.run("--gpumem-strict", "--gpumem-all").text
 
 
 def test_a_run_that_only_reports_says_so(suite):

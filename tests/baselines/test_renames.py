@@ -98,7 +98,7 @@ def renamed(suite, git):
 
 def test_gating_and_updating_name_each_pair_and_its_change(renamed, git):
     plain, strict = renamed.run("--gpumem-markdown=r.md"), renamed.run(STRICT)
-    assert (plain.ret, strict.ret) == (0, 1)
+    assert (plain.ret, strict.ret) == (1, 1)
     assert pairs(plain.outlines) == pairs(strict.outlines) == sorted(PAIRS)
     assert PAIRS[0] in plain.tests["test_generate_greedily"]["notes"]
     assert "GREW, likely renamed" in (renamed.path / "r.md").read_text()

@@ -245,7 +245,7 @@ def test_running_out_of_memory_is_seen_though_a_server_catches_it(suite, monkeyp
     monkeypatch.setenv("MIB", str(1 << 20))
     tests = suite.run("--gpumem-strict").tests
     assert {name: (checks_failed(test), test["outcome"]) for name, test in tests.items()} == {
-        "test_baseline": (["baseline", "strict"], "failed"),
+        "test_baseline": (["baseline"], "failed"),
         "test_limit": (["strict"], "failed"),
         "test_largest": ([], "passed"),
     }
@@ -296,12 +296,10 @@ def test_a_skip_hides_neither_a_breach_nor_running_out_of_memory(suite, monkeypa
     monkeypatch.setenv("MIB", "1")
     suite.run("--gpumem-update-baselines").assert_outcomes(passed=2, skipped=2)
     monkeypatch.setenv("MIB", str(1 << 20))
-    lenient, strict = suite.run(), suite.run("--gpumem-strict")
-    lenient.assert_outcomes(skipped=4, errors=1)
-    assert "ran out of memory and skipped" in lenient.text
-    strict.assert_outcomes(skipped=4, errors=2)
-    assert {name: checks_failed(test) for name, test in strict.tests.items()} == {
-        "test_once_fitted": ["strict"],
+    run = suite.run()
+    run.assert_outcomes(skipped=4, errors=2)
+    assert {name: checks_failed(test) for name, test in run.tests.items()} == {
+        "test_once_fitted": ["baseline"],
         "test_never_fitted": [],
         "test_skips_for_its_own_reasons": [],
         "test_breach_first": ["max_peak"],

@@ -128,7 +128,7 @@ def test_ini_keys_apply_and_the_command_line_wins(suite):
     assert suite.run("--gpumem-update-baselines").tests["test_unmarked"]["peak"] == MiB
     suite.run("--gpumem-update-baselines", "--gpumem-baselines=typed")
     assert suite.baselines("from-ini") == suite.baselines("typed") != {}
-    assert suite.run("-o", "gpumem_all=false").tests == {}
+    assert suite.run("-o", "gpumem_all=false", "--gpumem-baselines=none").tests == {}
 
 
 def test_a_path_after_a_space_that_moves_the_root_is_refused(suite, tmp_path):

@@ -1,6 +1,5 @@
 """State that tests share gates alike in any order and selection, and hides no regression."""
 
-import gc
 import random
 
 import pytest
@@ -82,7 +81,6 @@ def gate(suite, monkeypatch, many_runs):
 
     def run(order, *options):
         monkeypatch.setenv("ORDER", " ".join(order))
-        gc.collect()  # a new process would not hold the last run's pinned globals
         return suite.run(*options or [COMPLETE])
 
     return run

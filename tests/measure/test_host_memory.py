@@ -276,3 +276,24 @@ def test_what_a_compiler_pins_for_tuning_is_charged_to_nobody(suite, monkeypatch
                 CachingAutotuner.autotune_to_one_config(32)
     """)
     assert [test["pinned"] for test in suite.run().tests.values()] == [2 * MiB] * 2
+
+
+def test_pinned_garbage_from_before_a_test_hides_no_leak(suite):
+    suite.write("""
+        import gc
+
+        def test_unmarked():
+            alloc(1)
+            cycle = [torch.empty(8 * MiB, dtype=torch.uint8, pin_memory=True)]
+            cycle.append(cycle)
+            gc.collect()  # which makes it old, so that only a full collection will free it
+
+        @pytest.mark.gpumem
+        def test_leaks():
+            KEPT.append(torch.empty(8 * MiB, dtype=torch.uint8, pin_memory=True))
+            gc.collect()
+
+        def teardown_module():
+            KEPT.clear()
+    """)
+    assert suite.run().tests["test_leaks"]["pinned_residual"] == 8 * MiB

@@ -1,5 +1,6 @@
 """A real browser, offline. Any request or console error fails a test."""
 
+import os
 import shutil
 
 import pytest
