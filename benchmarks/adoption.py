@@ -7,7 +7,7 @@ GPU. Each stage keeps its results there, so a trial can be taken up at any stage
 
     survey    with no plugin: which tests pass, use the GPU and reach each regression's place
     record    those tests, in file order, with --gpumem-update-baselines
-    shuffled  the recorded tests with --gpumem-strict, in the seed's order
+    shuffled  the recorded tests, as in CI, in the seed's order
     subset    a random fifth of them
     xdist     all that leave half the card free, on two workers
     witness   with no plugin: which regressions exceed the tolerance, by torch's own counters

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import COMPLETE, KEEPS_WORKSPACES, UPDATE, checks_failed, fresh_gpu
+from support import KEEPS_WORKSPACES, UPDATE, checks_failed, fresh_gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,12 +41,12 @@ def test_examples_pass(suite, page):
 def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
     source = examples(LIBRARY)[0]
     suite.write(source, prelude="")
-    for options in (["--gpumem-all", "--gpumem-report-only"], [UPDATE], [COMPLETE]):
+    for options in (["--gpumem-all", "--gpumem-report-only"], [UPDATE], []):
         assert " ".join(["pytest", *options]) in LIBRARY.read_text()
         suite.run(*options).assert_outcomes(passed=2)
 
     suite.write(changed(source, "dtype=dtype))", "dtype=dtype)).double()"), prelude="")
-    run = suite.run(COMPLETE)
+    run = suite.run()
     run.assert_outcomes(failed=2)
     for test in run.tests.values():
         assert "in phase 'serve'" in test["failures"][-1]["message"]
@@ -76,7 +76,7 @@ def test_the_readme_quotes_the_failure_of_the_training_guide_with_another_optimi
     suite.write(source, "test_train.py", prelude="")
     suite.run(UPDATE, "--gpumem-trace").assert_outcomes(passed=1)
     suite.write(changed(source, "optim.SGD", "optim.AdamW"), "test_train.py", prelude="")
-    run = suite.run(COMPLETE, "--gpumem-trace")
+    run = suite.run("--gpumem-trace")
     run.assert_outcomes(failed=1)
     [quoted] = blocks(ROOT / "README.md", "")
     # The README quotes a current torch. An older one's workspaces give other sizes.

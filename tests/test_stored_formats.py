@@ -59,7 +59,7 @@ def test_an_update_converts_them_and_keeps_every_figure_and_trace(project):
                 old.keys() - {"state", "phases", "fixtures"},
             )
             assert {name: new[name] for name in kept} == {name: old[name] for name in kept}
-        assert figures_of(after[test]) == figures_of(entry)
+        assert figures_of(after[test]).items() >= figures_of(entry).items()
     assert list(project.line("test_shared[1]")["state"]["left"]) == ["table in test_it.py"]
     assert project.run(COMPLETE).ret == project.run(COMPLETE, "-k", "shared and 2").ret == 0
 

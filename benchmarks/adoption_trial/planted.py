@@ -32,7 +32,7 @@ def gate(runs: Runs) -> Iterator[str]:
     for number, batch in enumerate(_batches(runs)):
         seen = runs.observed(f"witness-{number}")
         with edited(runs.package, planted=list(batch)):
-            results = runs.measure(f"planted-{number}", _tests_of(batch), "--gpumem-strict")
+            results = runs.measure(f"planted-{number}", _tests_of(batch))
         for regression, tests in batch.items():
             over = [test for test in tests if seen[test].exceeds(clean[test])]
             failed = [test for test in tests if results[test]["failures"]]

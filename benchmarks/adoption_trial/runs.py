@@ -92,6 +92,7 @@ class Runs:
             "PYTHONPATH": os.pathsep.join(map(str, self._paths)),
             # accelerate's tests start its command by name.
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "CI": "true",  # which makes the gate strict
             "HF_HUB_OFFLINE": "1",
             "TORCH_DEVICE": "cuda",  # timm's switch
             # Each BOFT test would spend a minute on an extension that needs nvcc, then do without.

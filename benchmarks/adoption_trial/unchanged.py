@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from adoption_trial.planting import edited
 from adoption_trial.regressions import REGRESSIONS
 from adoption_trial.runs import CARD, Results, Runs
+from pytest_gpumem.data.figures import MAY_ALSO_GATE
+from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.simulator.catalogue import find_card
 
 
@@ -85,14 +87,30 @@ def _whose_failure(runs: Runs, test: str) -> str:
 
 
 def _gate(runs: Runs, label: str, tests: list[str], *options: str) -> Iterator[str]:
-    before, after = recorded(runs), runs.measure(label, tests, "--gpumem-strict", *options)
+    before, after = recorded(runs), runs.measure(label, tests, *options)
     failed = [name for name, test in after.items() if test["failures"]]
     own = [name for name in tests if after[name]["outcome"] != "passed" and name not in failed]
     moved = [n for n in tests if n not in own and after[n]["own_peak"] != before[n]["own_peak"]]
     yield f"{len(tests)} tests; the gate failed {len(failed)}; own_peak moved in {len(moved)}"
+    yield from _widest_rises(before, after, [name for name in tests if name not in own])
     for name in failed:
         yield Fault(f"false failure: {name}: {after[name]['failures'][0]['message']}")
     for name in own:
         yield _whose_failure(runs, name)
     for name in moved:
         yield f"own_peak went from {before[name]['own_peak']} to {after[name]['own_peak']}: {name}"
+
+
+def _widest_rises(before: Results, after: Results, tests: list[str]) -> Iterator[str]:
+    """What the wide tolerances must have room for, with no allowance for the order of tests."""
+    for figure in ("residual", *MAY_ALSO_GATE):
+        rises = {
+            name: max(after[name][figure] or 0, 0) - max(before[name][figure] or 0, 0)
+            for name in tests
+        }
+        if risen := [name for name in tests if rises[name] > 0]:
+            worst = max(risen, key=rises.__getitem__)
+            yield (
+                f"{figure} rose in {len(risen)}, at most by {format_size(rises[worst])} "
+                f"from {format_size(before[worst][figure])}: {worst}"
+            )
