@@ -135,7 +135,9 @@ class _Pairing:
 
     def _is_plausible(self, pair: Pair) -> bool:
         """A function that has kept some of its cases has only gained or lost others."""
-        old = self.unused[pair.old].key.nodeid
+        old, heir = self.unused[pair.old].key.nodeid, self.heirs[pair.new].entry or {}
+        if (self.unused[pair.old].entry or {}).get("kind") != heir.get("kind"):
+            return False  # as a test, and the row of what an import left
         return pair.likely or old in self.gone or old.partition("[")[0] not in self.functions_in_use
 
 
@@ -209,6 +211,8 @@ def _of_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Itera
         before, after = old.get(group, {}), new.get(group, {})
         gone, come = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())
         for i, j, likely in pair_sections(gone, come):
+            if kind == "fixture" and not likely and len(gone) != len(come):
+                continue  # merged or split, so only their sum means anything
             changes = differences(before[gone[i]], after[come[j]])
             changes = [change._replace(kind=kind, name=come[j]) for change in changes]
             names = f"{kind} {gone[i]!r}", f"{kind} {come[j]!r}"

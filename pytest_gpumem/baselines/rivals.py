@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from pytest_gpumem.baselines.entries import Entry, entry_of, repeatable_sizes
+from pytest_gpumem.baselines.entries import OF_TEARDOWN, Entry, entry_of, repeatable_sizes
 from pytest_gpumem.baselines.renames import find_predecessors
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.suite import CollectedTests
@@ -37,19 +37,33 @@ def outgrown(
         for rivals, heirs in ((predecessors[heirs[0]], heirs) for heirs in groups.values()):
             if len(heirs) > len(rivals):  # a test was split, so an old one may have two heirs
                 continue
-            old = {each.name: max(map(_peak, each.entries.values())) for each in rivals}
-            ran = [tests[heir] for heir in heirs if heir in tests]
-            new = {test["nodeid"]: _peak(entry_of(test) or {}) for test in ran}
-            old, new = (
-                dict(sorted(side.items(), key=lambda each: -each[1])) for side in (old, new)
-            )
-            pairs = zip(old.values(), new.items(), strict=False)
-            if any(now - then > _allowed(tests[name], then) for then, (name, now) in pairs):
-                yield old, new
+            ran = {heir: tests[heir] for heir in heirs if heir in tests}
+            for with_fixtures in (False, True):
+                old = {
+                    each.name: max(_peak(e, with_fixtures) for e in each.entries.values())
+                    for each in rivals
+                }
+                new = {name: _peak(_comparable(test), with_fixtures) for name, test in ran.items()}
+                old, new = (
+                    dict(sorted(side.items(), key=lambda each: -each[1])) for side in (old, new)
+                )
+                pairs = zip(old.values(), new.items(), strict=False)
+                if any(now - then > _allowed(tests[name], then) for then, (name, now) in pairs):
+                    yield old, new
+                    break
 
 
-def _peak(entry: Entry) -> int:
-    return sum(repeatable_sizes(entry, "peak")) if "peak" in entry else 0
+def _comparable(test: Result) -> Entry:
+    """Without a fixture that built shared state, which another order may have charged elsewhere."""
+    entry = entry_of(test) or {}
+    fixtures = entry.get("fixtures", {}).items()
+    return entry | {"fixtures": {name: each for name, each in fixtures if "state" not in each}}
+
+
+def _peak(entry: Entry, with_fixtures: bool) -> int:
+    fixtures = entry.get("fixtures", {}).items() if with_fixtures else ()
+    setups = (record for name, record in fixtures if not name.endswith(OF_TEARDOWN))
+    return sum(sum(repeatable_sizes(each, "peak")) for each in (entry, *setups) if "peak" in each)
 
 
 def _allowed(test: Result, recorded: int) -> int:

@@ -135,6 +135,7 @@ def _compare(
             allowed += slack + allowances.for_another_order(figure, measurement, record, change)
         elif figure == "own_peak":
             recorded = recorded if inheriting is None else min(recorded, inheriting)
+            recorded += change.built_and_freed
         elif figure not in OF_HOST:
             if figure == "peak" and change.borrowed:  # perhaps before it freed older memory
                 recorded = max(recorded, own_limit)

@@ -8,6 +8,7 @@ from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.checks.sharing.change import StateChange
 from pytest_gpumem.data.figures import IN_BASELINES
 from pytest_gpumem.data.notes import Note
+from pytest_gpumem.data.sizes import MiB
 
 
 def check_escapes(
@@ -47,7 +48,13 @@ def _caught_running_out(
 
 def _used_no_gpu(section: Section, record: Record, change: StateChange) -> Note | None:
     recorded, measurement = recorded_sizes(record, "peak")[0], section.measurement
-    if measurement.peak != 0 or measurement.own_peak or recorded == 0:
+    if measurement.peak is None or recorded == 0:
+        return None
+    # A model that falls back to the CPU may leave its inputs or a scalar on the card.
+    then = recorded_sizes(record, "own_peak")[0] if "own_peak" in record else recorded
+    now = measurement.peak if measurement.own_peak is None else measurement.own_peak
+    is_a_remnant = now < min(MiB, then // 100) and not change.lowers_figures
+    if (measurement.peak or measurement.own_peak) and not is_a_remnant:
         return None
     if any(step["failed_allocations"].rise for step in measurement.totals.values()):
         return None  # it did try
@@ -55,4 +62,4 @@ def _used_no_gpu(section: Section, record: Record, change: StateChange) -> Note 
         return None
     if section.id.is_teardown:  # which does none of the work that a test is about
         return None
-    return Note("used_no_gpu", section=section.id, baseline=recorded)
+    return Note("used_no_gpu", section=section.id, actual=now, baseline=recorded)

@@ -10,7 +10,15 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import FailureData, Verdict
 from pytest_gpumem.data.secrets import without_secrets
 
-_RISES = ("above_limit", "undershoot", "rose", "leaves_more", "left_twice", "leak")
+_RISES = (
+    "above_limit",
+    "undershoot",
+    "rose",
+    "leaves_more",
+    "left_twice",
+    "no_longer_releases",
+    "leak",
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pytest_gpumem.baselines.entries import OF_TEARDOWN
+from pytest_gpumem.baselines.entries import OF_TEARDOWN, SMALLEST_STATE
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import NOTABLE_ON_HOST, OF_HOST, is_notable
 from pytest_gpumem.measure.measurement import Measurement
@@ -67,7 +67,8 @@ class Section:
     def deserves_a_row(self) -> bool:
         sizes = ((name, self.measurement.worst(name)) for name in ("non_torch", "collected"))
         others = (is_notable(name, size, self.also_gate) for name, size in sizes)
-        return not self.idle or self.uses_host or any(others)
+        releases = sum(self.measurement.released.values()) >= SMALLEST_STATE
+        return not self.idle or self.uses_host or any(others) or releases
 
     def sizes(self, figure: str) -> dict[int, int] | None:
         """By device; a figure that is of no one card is listed once. None unless all are known."""

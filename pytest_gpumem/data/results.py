@@ -141,6 +141,7 @@ class StateData(TypedDict, total=False):
     building: BuildingData
     inheriting: int  # its own peak when it found that state built, if that was once recorded
     pinned: dict[str, Count]  # the bytes of pinned memory that it left
+    released: dict[str, Count]  # of a teardown: the bytes of its setup that it let go of
 
 
 class SectionData(FigureData):

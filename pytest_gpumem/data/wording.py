@@ -125,7 +125,10 @@ _BASELINES = {
     f"{{allowed:size}}: {{blocks}}.\n{_IF_INTENDED} and commit the change.",
     "left_twice": "{who} leaves {blocks}, as its baseline does, but {first} has left the same and "
     "its baseline does not.\nIf they do not share it, that test leaks.",
-    "used_no_gpu": "{section} used no GPU memory, and its baseline peak is {baseline:size}.\n"
+    "no_longer_releases": "{section} no longer lets go of {blocks}.\n"
+    f"{_IF_INTENDED} and commit the change.",
+    "used_no_gpu": "{section} used {actual:size} of GPU memory, and its baseline peak is "
+    "{baseline:size}.\n"
     f"Check whether the work fell back to the CPU. {_IF_INTENDED}.",
     "no_baseline": "no baseline for {what} in {file}{other_count:?; %}.\n"
     f"{_RECORD_ONE}, or pass baseline=False.",
@@ -222,10 +225,10 @@ _HINTS = {
     "starved": "{size:size} of the card was still taken by what {culprit} left behind",
     "held_to_old_name": "it has no baseline, so it is held to that of {old}, which is gone"
     "{is_guess:? and may be its old name}",
-    "held_to_other_count": "it used {used}, so it is held to the same bytes in all as its baseline "
-    "for {recorded}",
-    "held_to_no_use": "that fixture has no baseline, so it took no GPU memory when this test was "
-    "recorded",
+    "held_to_other_count": "it used {used}, so it is held to its baseline for {recorded}",
+    "held_to_old_fixtures": "it has no baseline, so the new fixtures together are held to those "
+    "that are gone: {old}",
+    "held_to_no_use": "{section} took no GPU memory when this test was recorded",
     "recorded_elsewhere": "since the baseline was recorded, {changes}",
     "in_no_baseline": "no baseline has {blocks}",
     "built_first": "it was the first to need {blocks}; if building that explains the rise, record "

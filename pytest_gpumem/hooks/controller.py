@@ -125,7 +125,8 @@ class Controller:
             pytest.ExitCode.NO_TESTS_COLLECTED,
         ):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-            self._remark = self._remark or ("gpumem failed the run", "red")
+            is_explained = self._remark and all(test["peak"] is None for test in tests)
+            self._remark = self._remark if is_explained else ("gpumem failed the run", "red")
 
     # Innermost, so that its place in the summary does not depend on when it was registered.
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -79,6 +79,14 @@ class State:
         if measurement.pinned_residual > 0:
             measurement.pinned_left = dict(self._pinned - before)
 
+    def tally_release(self, teardown: Measurement, blocks: list[Block]) -> None:
+        """Of the setup's `blocks`. pytest still has the fixture's value, so one may be alive."""
+        held = self.holders_of(alive) if (alive := [b for b in blocks if b.alive]) else {}
+        released, still_held = Counter[str](), Counter[str]()
+        for block in blocks:
+            (still_held if block in held else released)[block.name] += block.size
+        teardown.released, teardown.still_held = dict(released), dict(still_held)
+
     def reached_from(self, values: Iterable[object]) -> set[Where]:
         from pytest_gpumem.measure.heap.holders import Root  # it imports torch
 

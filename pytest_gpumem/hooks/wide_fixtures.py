@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpumem.baselines.entries import OF_TEARDOWN
+from pytest_gpumem.checks.sharing.recording import shared_blocks
 from pytest_gpumem.hooks.state import State
+from pytest_gpumem.measure.ledger.blocks import Block
 from pytest_gpumem.measure.measurement import Measurement, Needs
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ class Instance:
     """The id and card of each test that keeps it in its baseline."""
     answerable: tuple[Attempt, Baseline] | None = None
     """The user whose baseline its teardown is compared with."""
+    handed_out: list[Block] = field(default_factory=list)
+    """What its setup put in globals or older fixtures, and was still there as teardown began."""
     teardown: Measurement | None = None
 
 
@@ -90,6 +94,7 @@ class WideFixtures:
             name = fixturedef.argname + OF_TEARDOWN
             section = self._meter.open(name, Needs(), exclusive=True)
             self._tearing_down[fixturedef] = instance, section
+            instance.handed_out = [b for b in shared_blocks(instance.setup) if b.alive]
 
     def resume_test(self) -> None:
         if self._pause:
@@ -105,12 +110,13 @@ class WideFixtures:
         return [self._live[each] for each in dict.fromkeys(found) if each in self._live]
 
     def _end_teardown(self, fixturedef: pytest.FixtureDef[Any], nodeid: str) -> None:
+        self._live.pop(fixturedef, None)
         if fixturedef in self._tearing_down:
             instance, section = self._tearing_down.pop(fixturedef)
             instance.teardown = self._meter.close(section)
             self._state.name(instance.teardown.blocks_left(), nodeid, fixturedef.argname)
+            self._state.tally_release(instance.teardown, instance.handed_out)
             self.torn_down.append(instance)
-        self._live.pop(fixturedef, None)
         self._got.pop(fixturedef, None)
         self._meter.suspect_garbage(old=True)
 

@@ -23,6 +23,7 @@ from pytest_gpumem.checks.sharing.change import (
     StateChange,
     by_holder,
     check_left,
+    check_released,
     may_borrow,
     state_change,
 )
@@ -160,6 +161,8 @@ class Examiner:
         found = [check_baseline(section, record, circumstances, change)]
         if not any(failure.code in RAN_OUT for failure in found[0].failures):
             found.append(check_escapes(section, record, circumstances, change))
+        if section.id.is_teardown:
+            found.append(check_released(section, record))
         if change is UNCHANGED or section.id.kind == "phase":
             return combined(found)
         residual_failed = any(failure.figure == "residual" for failure in found[0].failures)

@@ -75,6 +75,11 @@ def substitute_records(attempt: Attempt, entry: Entry) -> dict[SectionId, Substi
                 old = [name for name in old if name not in in_use]
             pairs = pair_sections(old, come)
             unclaimed = set(old) - {old[pair.old] for pair in pairs if pair.likely}
+            lone = set(come) - {come[pair.new] for pair in pairs if pair.likely}
+            if kind == "fixture" and not is_teardown and 0 < len(unclaimed) != len(lone):
+                pairs = [pair for pair in pairs if pair.likely]
+                gone_records = {name: recorded[name] for name in sorted(unclaimed)}
+                found |= _regrouped([new[name] for name in lone], gone_records)
             for i, j, likely in pairs:
                 choices = [old[i]] if likely else sorted({old[i], *unclaimed})
                 name = max(choices, key=lambda name: _height(recorded[name]))
@@ -82,7 +87,9 @@ def substitute_records(attempt: Attempt, entry: Entry) -> dict[SectionId, Substi
                 found[new[come[j]].id] = Substitute(recorded[name], why, likely)
         for section in new.values() if kind == "fixture" else ():
             if section.id not in found and (record := _no_use(section, attempt.test, entry)):
-                found[section.id] = Substitute(record, Note("held_to_no_use"), False)
+                found[section.id] = Substitute(
+                    record, Note("held_to_no_use", section=section.id), False
+                )
     return found
 
 
@@ -98,12 +105,34 @@ def on_as_many_cards(record: Record, section: Section, count: int) -> Record:
         if figure in OF_HOST:
             dealt[figure] = [sizes[0]] * count
         elif len(sizes) > count:
-            dealt[figure] = [sizes[0] + sum(sizes[count:]), *sizes[1:count]]
+            # With the other cards at hand, piling their work onto one is a rise on that card.
+            lacks_cards = len(section.measurement.capacity) < len(sizes)
+            dealt[figure] = [sizes[0] + sum(sizes[count:]) * lacks_cards, *sizes[1:count]]
         else:  # the further cards may take what the others have given up
             now = sorted(_repeatable(section, figure), reverse=True)
             given_up = sum(max(then - size, 0) for then, size in zip(sizes, now, strict=False))
             dealt[figure] = sizes + [given_up] * (count - len(sizes))
     return dealt
+
+
+def _regrouped(new: list[Section], old: Mapping[str, Record]) -> dict[SectionId, Substitute]:
+    """Fixtures were merged or split. Each new one may take what the others leave of the old."""
+    why = Note("held_to_old_fixtures", old=", ".join(map(repr, old)))
+    figures = [name for name in IN_BASELINES if all(name in record for record in old.values())]
+    found = {}
+    for fixture in new:
+        others = [each for each in new if each is not fixture]
+        taken = sum(max(size, 0) for each in others for size in _repeatable(each, "residual"))
+        record = {}
+        for figure in figures:
+            total = sum(sum(repeatable_sizes(each, figure)) for each in old.values())
+            record[figure] = [max(total - taken * (figure in _OF_TENSORS), 0)] * _cards(fixture)
+        found[fixture.id] = Substitute(record, why, False)
+    return found
+
+
+def _cards(fixture: Section) -> int:
+    return max(sum(bool(figures.peak) for figures in fixture.measurement.devices.values()), 1)
 
 
 def _no_use(fixture: Section, test: Section, entry: Entry) -> Record | None:
@@ -114,9 +143,8 @@ def _no_use(fixture: Section, test: Section, entry: Entry) -> Record | None:
     given_up = 0
     if "peak" in entry and not fixture.id.is_teardown:
         given_up = max(recorded_sizes(entry, "peak")[0] - (test.measurement.peak or 0), 0)
-    cards = max(sum(bool(figures.peak) for figures in fixture.measurement.devices.values()), 1)
     figures = CLOSE if is_older else IN_BASELINES
-    return {name: [given_up * (name in _OF_TENSORS)] * cards for name in figures}
+    return {name: [given_up * (name in _OF_TENSORS)] * _cards(fixture) for name in figures}
 
 
 def _repeatable(section: Section, figure: str) -> Iterable[int]:

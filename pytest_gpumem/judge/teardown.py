@@ -28,14 +28,16 @@ class TeardownData(TypedDict):
 def judge_teardown(
     measurement: Measurement, user: Attempt, baseline: Baseline, policy: Policy
 ) -> tuple[SectionData, list[Failure]] | None:
-    """None for one that took no memory, as most do."""
+    """None for one that neither took nor released memory, as most do."""
     keywords = table.inherited(user.test.keywords)
     section = Section(SectionId("fixture", measurement.name), measurement, keywords)
-    if not section.deserves_a_row:
+    if not (section.deserves_a_row or measurement.still_held):
         return None
     attempt, entry = replace(user, fixtures=[*user.fixtures, section]), entry_for(baseline, policy)
     examiner = Examiner(attempt, baseline, policy, {} if entry is None else entry, torn_down=True)
     examined = examiner.examine(section)
+    if not (section.deserves_a_row or examined.by_baseline.failures):
+        return None
     data = section_data(section, examined, user.test.measurement)
     return data, list(examined.by_baseline.failures)
 

@@ -104,6 +104,9 @@ class Measurement:
     pinned_before: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     pinned_left: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     """By holder, the pinned bytes that it found, and those that it added."""
+    released: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    still_held: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """For a teardown: by holder, the bytes of its setup that it took from there, and the rest."""
     found: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     """What earlier work had left for it to reuse, by figure: gaps in the allocator's cache under
     "reserved", and the level of "non_torch" and "managed" memory."""

@@ -196,6 +196,7 @@ class OpenSection:
         if not part.digest:
             return part.step
         self.workspaces[device] |= part.digest.workspaces
+        account.blocks[device].sizes_dropped |= part.digest.sizes_passed
         return Step(part.step | account.blocks[device].follow(part.digest.moves))
 
     def _take_remarks(self, account: _Account, cut: Cut, is_child: bool) -> None:

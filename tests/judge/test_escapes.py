@@ -1,5 +1,6 @@
 """Recorded work that gets out of the gate's sight fails, with no option."""
 
+import pytest
 from support import COMPLETE, UPDATE, codes
 
 SUITE = """
@@ -69,3 +70,39 @@ def test_a_recorded_test_that_bypasses_torchs_counters_fails(suite):
     suite.run(UPDATE)
     suite.write(source.format(False))
     assert codes(suite.run()) == {"test_it": ["not_measured"]}
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "fell_back"),
+    [(640, 0.99, True), (640, 1, False), (50, 0.49, True), (50, 0.5, False)],
+)
+def test_a_fallback_to_the_cpu_may_leave_its_inputs_on_the_card(suite, then, now, fell_back):
+    suite.write(f"def test_it(gpumem): alloc({then})")
+    suite.run(UPDATE)
+    suite.write(f"def test_it(gpumem): alloc({now})")
+    assert codes(suite.run()) == ({"test_it": ["used_no_gpu"]} if fell_back else {})
+
+
+@pytest.mark.parametrize("value", ["None", "ENGINES['main']"], ids=["hidden", "yielded"])
+def test_a_teardown_that_stops_letting_go_fails_until_it_is_recorded(suite, value):
+    source = f"""
+        ENGINES = dict()
+
+        @pytest.fixture(scope="module")
+        def engine():
+            ENGINES["main"], ENGINES["cached"] = alloc(500), alloc(30)
+            yield {value}
+            {{}}
+
+        def test_it(gpumem, engine): alloc(2)
+    """
+    suite.write(source.format("del ENGINES['main']"))
+    suite.run(UPDATE)
+    assert suite.run(COMPLETE).ret == 0
+    suite.write(source.format("ENGINES.clear()"))
+    assert suite.run().ret == 0
+    suite.write(source.format("pass"))
+    run = suite.run()
+    assert (run.ret, codes(run)) == (1, {"test_it": ["no_longer_releases"]})
+    suite.run(UPDATE)
+    assert suite.run(COMPLETE).ret == 0

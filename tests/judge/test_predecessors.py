@@ -119,8 +119,8 @@ def test_a_teardown_fails_the_run_though_the_last_test_is_expected_to_fail(suite
         ({0: 100}, {0: 300, 1: 0.01}, True),
         ({0: 100}, {0: 50, 1: 50}, False),
         ({0: 100}, {0: 100, 1: 100}, True),
-        ({0: 50, 1: 50}, {0: 102}, False),
-        ({0: 50, 1: 50}, {0: 103}, True),
+        ({0: 50, 1: 50}, {0: 51}, False),
+        ({0: 50, 1: 50}, {0: 100}, True),
     ],
 )
 def test_another_number_of_cards_is_held_to_the_same_bytes(suite, two_gpus, then, now, grew):
@@ -129,6 +129,56 @@ def test_another_number_of_cards_is_held_to_the_same_bytes(suite, two_gpus, then
     suite.run(UPDATE)
     suite.write(source.format(now))
     assert suite.run().tests["test_it"]["verdict"] == ("failed" if grew else "no baseline")
+
+
+@pytest.mark.simulated
+def test_a_machine_with_fewer_cards_may_put_the_same_bytes_on_one(suite):
+    suite.write("""
+        @pytest.mark.parametrize("more", ["2", "3"])
+        def test_it(gpumem, more):
+            if torch.cuda.device_count() == 1:
+                alloc(100 + int(more))
+            else:
+                held = alloc(50, 0), alloc(50, 1)
+    """)
+    suite.run(UPDATE)
+    assert failed(suite.run_fresh("--gpumem-simulate=a100-40gb")) == {"test_it[3]"}
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "status"),
+    [
+        ({"encoder": 100, "decoder": 100}, {"both": 204}, 0),
+        ({"encoder": 100, "decoder": 100}, {"both": 205}, 1),
+        ({"pipeline": 200}, {"encoder": 100, "decoder": 101}, 0),
+        ({"pipeline": 200}, {"encoder": 100, "decoder": 103}, 1),
+    ],
+)
+def test_fixtures_that_merge_or_split_are_held_to_the_same_bytes(suite, then, now, status):
+    def write(sizes):
+        fixture = "@pytest.fixture(scope='module')\ndef {}(): return alloc({})\n"
+        fixtures = "".join(fixture.format(*each) for each in sizes.items())
+        suite.write(f"{fixtures}def test_it(gpumem, {', '.join(sizes)}): alloc(1)")
+
+    write(then)
+    suite.run(UPDATE)
+    write(now)
+    assert suite.run().ret == status
+
+
+@pytest.mark.parametrize(("smaller", "status"), [(10, 0), (150, 1)])
+def test_a_fixture_that_grew_under_new_ids(suite, smaller, status):
+    source = """
+        @pytest.fixture(scope="module", params=[{}, 200], ids={})
+        def weights(request): return alloc(request.param)
+        def test_it(gpumem, weights): alloc(2)
+    """
+    suite.write(source.format(10, None))
+    suite.run(UPDATE)
+    suite.write(source.format(smaller, ["small", "big"]))
+    run = suite.run()
+    assert run.ret == status
+    assert ("nothing was gated" in run.outlines[-1]) == (status == 0)
 
 
 @pytest.mark.parametrize(("sizes", "status"), [([16, 2, 4], 0), ([16, 4, 4], 1), ([17, 2, 4], 1)])

@@ -385,6 +385,27 @@ def test_gradients_that_are_in_place_excuse_nothing(suite, gate, towers):
 
 
 @pytest.mark.parametrize(
+    ("first", "second"),
+    [("use(1)", "use(1), KEPT.clear()"), ("KEPT.append(alloc(30))", "KEPT.clear()")],
+    ids=["builds it when alone", "only frees it"],
+)
+def test_a_test_that_frees_anothers_state_passes_alone_unless_it_grew(suite, gate, first, second):
+    source = f"""
+        def use(mib):
+            KEPT or KEPT.append(alloc(30))
+            alloc(mib)
+
+        def test_first(gpumem): {first}
+        def test_second(gpumem): held = alloc({{}}); {second}
+    """
+    suite.write(source.format(2))
+    gate(["test_first", "test_second"], UPDATE)
+    assert gate(["test_second"]).ret == 0
+    suite.write(source.format(10))
+    assert failed(gate(["test_second"])) == {"test_second"}
+
+
+@pytest.mark.parametrize(
     ("helper", "first", "second", "grown"),
     [
         ("while len(KEPT) < n: KEPT.append(alloc(10))", "use(1)", "use(2)", "use(3)"),

@@ -39,6 +39,8 @@ class StateChange:
     """The bytes that its baseline left, and that are nowhere now."""
     less_to_free: int = 0
     """The bytes that its baseline freed, and that were not there."""
+    built_and_freed: int = 0
+    """The part of those that it seems to have built first, going by the sizes of its own blocks."""
     freed_more: int = 0
     """The bytes of older state that it freed, beyond those that its baseline did."""
     pinned_borrowed: int = 0
@@ -107,6 +109,9 @@ def state_change(
     was_freed = list(freed_by(record))
     absent = {k: min(n, max(among - held_before.get(k, 0), 0)) for k, n, among in was_freed}
     freed_less = _bytes({key: count for key, count, _ in was_freed}) - freed
+    less_to_free = max(min(_bytes(absent), freed_less), 0)
+    owns = [own for each in measurement.own_blocks.values() for own in each]
+    rebuilt = {k: n for k, n in absent.items() if any(k[1] in own.sizes_dropped for own in owns)}
     return StateChange(
         borrowed=lent,
         builders=[b for name in {x.key[0] for x in lent} for b in shared.builders.get(name, ())],
@@ -115,7 +120,8 @@ def state_change(
         inherited=_bytes(inherited),
         inherited_by_holder=+inherited_by_holder,
         not_left=_bytes(missing) - _bytes(inherited),
-        less_to_free=max(min(_bytes(absent), freed_less), 0),
+        less_to_free=less_to_free,
+        built_and_freed=min(_bytes(rebuilt), less_to_free),
         freed_more=max(-freed_less, 0),
         pinned_borrowed=pinned,
         pinned_inherited=pinned_inherited,
@@ -155,11 +161,25 @@ def check_left(
     return failed(Failure("baseline", section.id, cause, "residual", subject="left"))
 
 
+def check_released(section: Section, record: Record) -> Findings:
+    """A teardown that has stopped freeing allocates nothing, so none of its figures rises."""
+    then, measurement = Counter(record.get("state", {}).get("released", {})), section.measurement
+    kept = (then - Counter(measurement.released)) & Counter(measurement.still_held)
+    if kept.total() <= allowed_change("residual", then.total(), section.keywords.get("tolerance")):
+        return NOTHING
+    cause = Note("no_longer_releases", section=section.id, blocks=_largest_holders(kept))
+    return failed(Failure("baseline", section.id, cause, "residual", subject="released"))
+
+
 def by_holder(blocks: Iterable[Block]) -> str:
     sizes: Counter[str] = Counter()
     for block in blocks:
         unnamed = "a child process" if block.in_child else "an unknown holder"
         sizes[block.holder or unnamed] += block.size
+    return _largest_holders(sizes)
+
+
+def _largest_holders(sizes: Counter[str]) -> str:
     return ", ".join(f"{format_size(size)} held by {name}" for name, size in sizes.most_common(3))
 
 

@@ -24,6 +24,8 @@ def total_at_end(measurement: Measurement, held_before: Mapping[Key, int], holde
 
 def state_data(measurement: Measurement, held_before: Mapping[Key, int]) -> StateData | None:
     state: StateData = {"pinned": dict(measurement.pinned_left)} if measurement.pinned_left else {}
+    if measurement.released:
+        state["released"] = dict(measurement.released)
     left = shared_blocks(measurement)
     for block in left:
         holder = state.setdefault("left", {}).setdefault(block.name, {"sizes": {}})

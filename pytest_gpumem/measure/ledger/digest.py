@@ -92,6 +92,8 @@ class Digest:
     moves: list[Move] = field(default_factory=list)
     workspaces: dict[str, int] = field(default_factory=dict)
     """Where torch keeps them: the largest on each stream."""
+    sizes_passed: set[int] = field(default_factory=set)
+    """Those of the passing blocks."""
     compilers_scratch: int = 0
     """By how much it would have raised the peak."""
     peak_at: int = 0

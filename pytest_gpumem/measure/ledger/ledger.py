@@ -79,6 +79,7 @@ class Ledger:
         numbers of the events of lasting blocks, and of those that were flagged."""
         (allocations, frees), live, marked = self.position, self._live, self._workspace_sizes
         first, lasting, flagged = allocations + frees + 1, set(), set()
+        sizes_passed = self._digest.sizes_passed
         of_compiler = _numbers(marks.compiling, allocations, len(events))
         of_collector = _numbers([*marks.collections, marks.boundary_collection], frees, len(events))
         of_cublas = _numbers(marks.workspace_frees, frees, len(events))
@@ -112,6 +113,8 @@ class Ledger:
                 lasting |= {born, number}
             elif self._traced and flag != "scratch":
                 self._digest.passing.append((born, number, allocation))
+            if born:
+                sizes_passed.add(size)
             frees += 1
         self.position = Counts(allocations, frees)
         return lasting.union(born for born, _ in live.values()), flagged

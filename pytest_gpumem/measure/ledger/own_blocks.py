@@ -40,6 +40,8 @@ class OwnBlocks:
 
     live: dict[Block, None] = field(default_factory=dict)  # an ordered set
     older_freed: list[Block] = field(default_factory=list)
+    sizes_dropped: set[int] = field(default_factory=set)
+    """Those of the blocks that it has both allocated and freed."""
     swept_older_garbage: bool = False
     level: int = 0
     highest: int = 0
@@ -83,6 +85,7 @@ class OwnBlocks:
             elif block in self.live:
                 del self.live[block]
                 self.just_freed.append(move)
+                self.sizes_dropped.add(block.size)
                 self.level -= block.size
                 garbage += block.size * (move.kind == "collected")
             else:
