@@ -23,6 +23,7 @@ _NOT_CHECKED = (
     "not_fully_checked",
     "checked_nothing",
     "not_yet_recorded",
+    "did_not_run",
 )
 _WITH_A_LINE = ("improved", "older_rules", "not_measured")
 
@@ -39,6 +40,7 @@ def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
         lead = f"least room: {room.left} on cuda:{room.device}, in "
         lines.append(lead + _shortened(room.test["nodeid"], WIDTH - len(lead)))
     lines += _not_checked(tests) + ([] if is_recording else _to_record(tests))
+    lines += terminal.snapshot_lines(tests)
     return lines + terminal.unseen_breaches(tests) + _rest(tests, len(measured) - len(shown))
 
 

@@ -160,15 +160,14 @@ class Room(NamedTuple):
         outside = format_size(max(card["capacity"] - card["room"] - card["reserved"], 0))
         rest = "the context is not measured" if card["lacks_context"] else f"{outside} {_OUTSIDE}"
         reserved = format_size(card["reserved"])
-        # Otherwise a small test that inherits a large cache would seem to fill the card.
+        # Otherwise a test whose freed blocks stay cached would seem to need them all.
         if (total := self.test["total"]) is not None and 2 * total < card["reserved"]:
             reserved += f" (at most {format_size(total)} in use, the rest cached)"
         return f"torch reserved {reserved}, and {rest}"
 
 
 def least_room(tests: list[Result]) -> list[Room]:
-    """The tightest moment on each kind of card. Tests inherit the cache of the one that filled it,
-    so of those that tie, it is the one that asked for the most."""
+    """The tightest moment on each kind of card. Of tests that tie, the one that asked most."""
     rooms = [Room(test, device, card) for test in tests for device, card in test["cards"].items()]
     rooms.sort(key=lambda room: (room.card["room"], -(room.test["total"] or 0)))
     tightest: dict[str | None, Room] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from pathlib import PurePath
+from typing import Any
 
 from pytest_gpumem.data.figures import NOTABLE_ON_HOST
 from pytest_gpumem.data.results import FigureData, Result, SectionData, notes_with_code, size_of
@@ -147,6 +148,18 @@ def align(rows: list[Row]) -> list[str]:
     ]
 
 
+def snapshot_lines(tests: list[Result]) -> list[str]:
+    paths = [PurePath(fields["path"]) for fields in _snapshots(tests).values()]
+    if len(paths) < 2:
+        return [f"note: snapshot {_VIEWER}: {path}" for path in paths]
+    where = some_of(sorted({str(path.parent) for path in paths}))
+    return [f"note: {len(paths)} snapshots {_VIEWER} are in {where}; -v lists them"]
+
+
+def _snapshots(tests: list[Result]) -> dict[str, Any]:
+    return {n: fields for test in tests for n, fields in notes_with_code(test, "snapshot").items()}
+
+
 def _notes(tests: list[Result], everything: bool) -> list[str]:
     """Each note once, with the tests that it applies to."""
     owners: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -157,14 +170,9 @@ def _notes(tests: list[Result], everything: bool) -> list[str]:
             for note in section["notes"]:
                 if note not in test["notes"]:
                     owners[note][f"{test['nodeid']} ({section['name']})"] = None
-    snapshots = {n: f for test in tests for n, f in notes_with_code(test, "snapshot").items()}
-    together = []
-    if len(snapshots) > 1 and not everything:
-        folders = {PurePath(fields["path"]).parent for fields in snapshots.values()}
-        where = some_of(sorted(map(str, folders)))
-        together = [f"note: {len(snapshots)} snapshots {_VIEWER} are in {where}; -v lists them"]
-        for note in snapshots:
-            del owners[note]
+    together = [] if everything else snapshot_lines(tests)
+    for note in _snapshots(tests) if together else ():
+        del owners[note]
     lines = [
         f"note: {note} [{', '.join(names) if everything else some_of(list(names))}]"
         for note, names in owners.items()

@@ -87,14 +87,14 @@ def test_wider_fixtures_are_charged_to_themselves(suite):
             def test_it(self):
                 alloc(1)
     """)
-    run = suite.run()
+    run = suite.run("-v")
     seen = {
         name: (figures(test), [figures(f, "peak", "residual") for f in test["fixtures"]])
         for name, test in run.tests.items()
     }
     assert seen == {
-        "test_leak[8]": ((1, 1, 0), [(32, 8)]),
-        "test_leak[16]": ((1, 1, 0), [(32, 16)]),
+        "test_leak[8]": ((1, 1, 0), [(32, 8), (64, 0)]),
+        "test_leak[16]": ((1, 1, 0), [(32, 16), (64, 0)]),
         "test_late[1]": ((1, 0, 0), [(4, 4)]),
         "test_late[2]": ((1, 0, 0), [(4, 4)]),
         "Case::test_it": ((1, 0, 0), [(6, 6)]),

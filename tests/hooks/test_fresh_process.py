@@ -55,7 +55,7 @@ def test_without_a_gpu_nothing_is_measured(suite):
     assert [(t["verdict"], t["peak"]) for t in run.tests.values()] == [("not measured", None)] * 2
     run.stdout.fnmatch_lines(
         [
-            "note: not measured: no CUDA GPU was found; --gpumem-simulate=*test_marked*",
+            "not measured: no CUDA GPU was found; --gpumem-simulate=*",
             "ERROR: no baseline was recorded, since nothing was measured",
             "gpumem: 0 gated, 0 with no baseline, 2 not measured",
             "SKIPPED*gpumem: no CUDA GPU was found; --gpumem-simulate=*",
@@ -151,7 +151,7 @@ def test_a_private_call_that_goes_missing_costs_only_its_figure(suite, monkeypat
     suite.write("@pytest.mark.gpumem\ndef test_it(): KEPT.append(alloc(1))")
     known = suite.run().tests["test_it"]
     monkeypatch.delattr(torch._C, call)
-    run = suite.run("--gpumem-trace")
+    run = suite.run("--gpumem-trace", "-v")
     run.assert_outcomes(passed=1)
     for figure in ("peak", "residual", "collected"):
         assert run.tests["test_it"][figure] == (None if figure in lost else known[figure])

@@ -38,14 +38,16 @@ def test_it_is_listed_and_then_gated_to_the_tolerance(suite, kind):
     suite.run(UPDATE)
     write(suite, kind, 8)
     listed, row = suite.run(STRICT), SOURCES[kind][2]
-    assert (listed.ret, rows(listed)[row]["verdict"]) == (0, "no baseline")
+    # A test module was surely watched as it was recorded, so there no row means no memory.
+    expected = (1, "failed") if row == "test_it.py::(import)" else (0, "no baseline")
+    assert (listed.ret, rows(listed)[row]["verdict"]) == expected
     assert (rows(listed)[row]["residual"], rows(listed)[row]["peak"]) == (8 * MiB, None)
     assert suite.run(COMPLETE).ret == 1
 
     suite.run(UPDATE)
-    write(suite, kind, 9)
+    write(suite, kind, 8.16)
     assert suite.run(COMPLETE).ret == 0
-    write(suite, kind, 9 + 1 / MiB)
+    write(suite, kind, 8.16 + 1 / MiB)
     grown = suite.run()
     assert (grown.ret, rows(grown)[row]["verdict"]) == (1, "failed")
     assert f"ERROR: {row}: this " in grown.text

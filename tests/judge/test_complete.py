@@ -12,15 +12,14 @@ WHOLE = """
             alloc(20)
 """
 LOST = {
-    "marker": ("def test_it(): alloc(100)", "not measured, though they have a baseline"),
     "skip mark": ("@pytest.mark.skip\ndef test_it(gpumem): pass", "skipped or xfailed with"),
     "skip": ("def test_it(gpumem): pytest.skip()", "skipped or xfailed with"),
     "module": ("pytest.importorskip('absent')", "skipped or xfailed with"),
     "xfail": ("@pytest.mark.xfail\ndef test_it(gpumem): 1 / 0", "skipped or xfailed with"),
     "opt-out": ("@pytest.mark.gpumem(baseline=False)\ndef test_it(): pass", "not compared, though"),
     "phase": ("def test_it(gpumem): alloc(100)", "phase 'decode' has a baseline and did not run"),
-    "loose": (WHOLE.replace("100", "89.9"), "loose baseline: peak is 89.90 MiB"),
-    "loose phase": (WHOLE.replace("20", "17.9"), "loose baseline: peak is 17.90 MiB"),
+    "gain": (WHOLE.replace("100", "89.9"), "record the gain"),
+    "gain in a phase": (WHOLE.replace("20", "17.9"), "record the gain"),
 }
 
 
@@ -43,7 +42,7 @@ def test_strict_names_a_lost_check_and_complete_fails_it(recorded, loss):
     assert recorded.run(COMPLETE, "-k", "test_other").ret == 0
 
 
-def test_it_passes_at_the_edge_of_loose_and_its_results_can_be_accepted(recorded):
+def test_it_passes_at_the_edge_of_a_gain_and_its_results_can_be_accepted(recorded):
     recorded.write(WHOLE.replace("100", "90"))
     assert recorded.run(COMPLETE).ret == 0
     recorded.write(WHOLE.replace("100", "50"))
@@ -75,14 +74,14 @@ WORK = {
 }
 MORE = {
     "reserved": "alloc(32); alloc(64)",  # the same peak, and the first block stays cached
-    "non_torch": "ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 256 * MiB)",
+    "non_torch": "ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 64 * MiB)",
 }
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("figure", WORK)
 @pytest.mark.parametrize("place", ["marker", "phase", "ini", "nowhere"])
-def test_also_gate_puts_a_figure_in_the_baseline(suite, figure, place):
+def test_also_gate_holds_a_wide_figure_closely(suite, figure, place):
     given = f"also_gate=[{figure!r}]"
     marker, keyword = (
         f"@pytest.mark.gpumem({given})" * (place == "marker"),
@@ -100,6 +99,7 @@ def test_also_gate_puts_a_figure_in_the_baseline(suite, figure, place):
 
 
 def test_a_figure_that_is_asked_for_and_not_recorded_is_no_baseline(recorded):
+    recorded.edit_lines(lambda line: line.pop("reserved"))
     run = recorded.run(STRICT, "-o", "gpumem_also_gate=reserved")
     test = run.tests["test_other"]
     assert (checks_failed(test), test["verdict"]) == (["baseline"], "no baseline")

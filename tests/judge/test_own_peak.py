@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from baselines.recording import store_at
-from support import COMPLETE, STRICT, UPDATE, KiB, MiB, checks_failed, failed, figures, phase
+from support import COMPLETE, STRICT, UPDATE, KiB, MiB, checks_failed, codes, failed, figures, phase
 
 from pytest_gpumem import cli, load_results
 
@@ -61,13 +61,13 @@ def test_freeing_an_older_cache_hides_nothing(suite, now, figure):
     assert [f["message"].split()[0] for f in failures][:1] == ([figure] if figure else [])
 
 
-@pytest.mark.parametrize(("leak", "fails"), [(1, False), (1 + 1 / MiB, True)])
+@pytest.mark.parametrize(("leak", "fails"), [(1 / 16, False), (1 / 16 + 1 / MiB, True)])
 def test_a_leak_under_the_peak_and_behind_a_free_is_caught(suite, leak, fails):
     suite.write(SWAP.format("del engine['cache']; alloc(30)"))
     suite.run(UPDATE)
     suite.write(SWAP.format(f"del engine['cache']; alloc(30); KEPT.append(alloc({leak}))"))
     run = suite.run(STRICT)
-    assert (run.ret, "1.00 MiB held by KEPT" in run.text) == (fails, fails)
+    assert (run.ret, "64.00 KiB held by KEPT" in run.text) == (fails, fails)
 
 
 @pytest.mark.parametrize(("extra", "failures"), [(64 * KiB, []), (64 * KiB + 1, ["baseline"])])
@@ -90,7 +90,7 @@ def test_its_limit_holds_to_the_byte(suite):
     assert sorted(map(checks_failed, suite.run().tests.values())) == [[], ["max_own_peak"]]
 
 
-def test_where_it_cannot_be_measured_only_a_complete_run_fails(suite):
+def test_a_test_that_keeps_it_from_being_measured_fails(suite):
     source = """
         def test_it(gpumem):
             torch.cuda.init()
@@ -101,9 +101,8 @@ def test_where_it_cannot_be_measured_only_a_complete_run_fails(suite):
     suite.write("def test_it(gpumem): alloc(1)")
     suite.run(UPDATE)
     suite.write(source.format("'all'"))
-    strict, complete = suite.run(STRICT), suite.run(COMPLETE)
-    assert (strict.ret, strict.tests["test_it"]["own_peak"], complete.ret) == (0, None, 1)
-    assert "own_peak is not measured (the program was recording" in complete.text
+    run = suite.run()
+    assert (codes(run), run.tests["test_it"]["own_peak"]) == ({"test_it": ["lost_figures"]}, None)
 
 
 @pytest.mark.parametrize("profiled_builds", [True, False])

@@ -62,7 +62,7 @@ def test_a_phase_and_a_fixture_of_one_name_are_told_apart(suite, grown):
     suite.write(source.format(**sizes))
     suite.run("--gpumem-update-baselines")
     suite.write(source.format(**sizes | {grown: 40}))
-    run = suite.run()
+    run = suite.run("-v")
     failures = run.tests["test_it"]["failures"]
     assert {key for f in failures for key in sizes if f[key] == "model"} == {grown}
     rows = {"phase": "  model ", "fixture": "fixture model "}

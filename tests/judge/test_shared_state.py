@@ -95,7 +95,7 @@ def test_each_kind_passes_in_any_order_and_hides_nothing_beside_it(suite, gate, 
         assert (run.ret, failed(run)) == (0, set())
     assert (
         "built 8.01 MiB held by cached_model in test_it.py, which another's baseline accounts for"
-        in run.text
+        in run.tests["test_cached[2]"]["notes"]
     )
 
     # A leak of the very size of a shared weight, and then a larger peak.

@@ -138,7 +138,7 @@ def test_without_a_history_pinned_memory_is_not_zero(suite):
         prelude=PINS,
     )
     torch.cuda.init()
-    run = suite.run()
+    run = suite.run("-v")
     assert [run.tests["test_it"][name] for name in PINNED] == [None, None]
     assert run.text.count("pinned, pinned_residual not measured: the program was recording") == 1
     assert "max_pinned was not checked" in run.text
@@ -174,7 +174,7 @@ def test_baselines_gate_pinned_memory(suite):
     before = {"staging": 4, "step": 4, "began": "None", "batch": 1}
     suite.write(GATED.format(**before), prelude=PINS)
     assert suite.run(UPDATE).ret == 0
-    same = suite.run(STRICT)
+    same = suite.run(STRICT, "-v")
     assert same.ret == 0
     assert "depends on how far a DataLoader's thread" in same.text
 
@@ -216,7 +216,7 @@ def test_a_paged_optimizer_is_not_free(suite, monkeypatch, counted_by):
                 exec({PAGED!r}, {{}})
         """
     )
-    run = suite.run()
+    run = suite.run("-v")
     assert failed(run) == {f"test_paged[{2 * MiB - 1}]"}
     assert {test["managed"] for test in run.tests.values()} == {2 * MiB}
     assert "2.00 MiB of unified memory" in run.text

@@ -48,12 +48,14 @@ def test_an_update_keeps_a_figure_that_it_could_not_measure(suite, monkeypatch):
     assert failed(suite.run()) == {"test_it"}
 
 
-def test_an_update_names_a_figure_that_it_drops(suite):
+def test_a_figure_stays_recorded_when_also_gate_goes(suite):
     source = "@pytest.mark.gpumem({})\ndef test_it(): alloc(1)"
     suite.write(source.format("also_gate='reserved'"))
     suite.run(UPDATE)
+    before = suite.baselines()
     suite.write(source.format(""))
-    assert "reserved of test_it.py::test_it" in suite.run(UPDATE).text
+    suite.run(UPDATE)
+    assert suite.baselines() == before
 
 
 @pytest.mark.parametrize("mark", ["@pytest.mark.gpumem", ""])

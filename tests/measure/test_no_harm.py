@@ -22,7 +22,7 @@ def test_the_collector_runs_by_itself_and_what_it_frees_is_counted(suite):
             for _ in range(20_000):
                 Cycle(16)
     """)
-    run = suite.run()
+    run = suite.run("-v")
     run.assert_outcomes(passed=1)
     assert run.tests["test_it"]["collected"] == 20_000 * 16 * MiB  # eight times the card
     assert "whose timing moves the peak; baselines count them as kept" in run.text

@@ -60,7 +60,7 @@ def test_a_history_of_rounded_sizes_gives_no_own_peak(suite, next_release):
                 event["size"] = -(-event["size"] // 512) * 512
     {REWRITE_SNAPSHOTS}""")
     suite.write(TEST)
-    run = suite.run(STRICT)
+    run = suite.run(STRICT, "-v")
     assert (run.ret, run.tests["test_it"]["own_peak"]) == (1, None)
     assert "upgrade pytest-gpumem" in run.text
 

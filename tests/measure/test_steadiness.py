@@ -89,7 +89,7 @@ def test_a_compiled_test_gates_alike_with_a_cold_cache_and_a_warm_one(suite, tmp
         name: str(tmp_path / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
     }
     options = [*fresh_gpu(), *["--gpumem-value-limit=0"] * bool(fresh_gpu())]
-    cold, warm = (suite.run_fresh(*options, flag, env=caches) for flag in (UPDATE, COMPLETE))
+    cold, warm = (suite.run_fresh("-v", *options, flag, env=caches) for flag in (UPDATE, COMPLETE))
     assert "that a compiler took for tuning" in cold.text
     assert "that a compiler took for tuning" not in warm.text
     assert (warm.ret, warm.tests["test_compiled"]["peak"]) == (

@@ -140,18 +140,19 @@ def test_thirty_gib_do_not_pass_for_a_24_gb_card(suite, older):
 
 
 @pytest.mark.simulated
-def test_room_says_when_a_test_only_inherits_a_cache(suite, older):
+def test_room_says_when_most_of_it_is_only_cached(suite, older):
     suite.write("""
         def test_unmarked():
             alloc(15 << 10)
 
         @pytest.mark.gpumem
-        def test_small():
-            alloc(2)
+        def test_growing():
+            for mib in range(100, 600, 100):
+                alloc(mib)
     """)
-    text = suite.run().text
-    torch.cuda.empty_cache()
-    assert f"(at most {format_size(older + 2 * MiB)} in use, the rest cached)" in text
+    run = suite.run("-v")
+    assert f"(at most {format_size(older + 500 * MiB)} in use, the rest cached)" in run.text
+    assert run.tests["test_growing"]["cards"]["0"]["reserved"] < 2048 * MiB
 
 
 def test_room_is_an_upper_bound_where_nvml_is_blind(suite, monkeypatch):

@@ -91,7 +91,7 @@ class Run:
         for word, name in re.findall(r"^([A-Z]+) \S+?::(\S+)", summary, re.MULTILINE):
             self.shown[name].append(word)
         last_line = self.text.rstrip().rpartition("\n")[2].strip("= ")
-        self.counts = re.sub(r", \d+ warnings?| in .*", "", last_line)
+        self.counts = re.sub(r", \d+ warnings?|, gpumem: nothing was gated| in .*", "", last_line)
 
     def section(self, title):
         """What pytest printed under a test's heading."""

@@ -117,7 +117,7 @@ class ReportingChild(Child):
         # What is known of it happened before it was last heard, whenever it really ended.
         self.ended = self._last_heard or now()
         if self._last_heard is None:
-            self._unknown["peak"] = KILLED_AT_ONCE
+            self._unknown["peak"] = Escape(SILENT) if self._overdue else KILLED_AT_ONCE
         elif not self._said_goodbye:
             lost = ["non_torch", "pinned", "managed"]  # a glance would not have shown these move
             if self._glance:  # it allocated since its last report, in an order that is not known

@@ -71,7 +71,7 @@ def run_scenarios(tmp_path_factory):
 def strict_run(run_scenarios, tmp_path_factory):
     # The last file initialises CUDA in pytest's process, after which a fork cannot use it.
     files = ["starts", "ends", "checks", "servers", "ranks", "unreported", "beside_pytest"]
-    arguments = "--gpumem-strict", *(f"{name}.py" for name in files)
+    arguments = "--gpumem-strict", "-v", *(f"{name}.py" for name in files)
     return once(tmp_path_factory, "scenarios", lambda: run_scenarios(*arguments))
 
 

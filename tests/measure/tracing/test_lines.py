@@ -283,7 +283,7 @@ def test_a_forked_server_is_not_laid_at_the_line_that_started_it(suite):
     assert (site["file"], site["line"]) == ("<string>", 2)
 
 
-def test_growth_in_reserved_or_collected_memory_names_its_line(suite):
+def test_growth_in_collected_memory_names_its_line(suite):
     source = """
         @pytest.mark.gpumem(also_gate=["reserved", "collected"])
         def test_it():
@@ -299,11 +299,27 @@ def test_growth_in_reserved_or_collected_memory_names_its_line(suite):
     suite.write(source.replace("SIZE", "6"))
     failures = suite.run_fresh(TRACE, *fresh_gpu()).tests["test_it"]["failures"]
     by_figure = {f["message"].split()[0]: f["message"].splitlines()[:4] for f in failures}
-    for figure in ("peak", "collected", "reserved"):
+    assert "reserved" not in by_figure  # it only followed the peak
+    for figure in ("peak", "collected"):
         headline, heading, place, code = by_figure[figure]
         assert heading == "Grew since the baseline:"
         assert f"rose by {place.split()[0].removeprefix('+')} MiB" in headline  # though edited
         assert code.strip().startswith("grown = ")
+
+
+def test_growth_in_reserved_memory_alone_names_its_line(suite):
+    source = """
+        @pytest.mark.gpumem(also_gate=["reserved"])
+        def test_it():
+            torch.empty(SIZE * MiB, device="cuda")  # too small for what follows, so it stays cached
+            torch.empty(64 * MiB, device="cuda")
+    """
+    suite.write(source.replace("SIZE", "8"))
+    suite.run_fresh(TRACE, "--gpumem-update-baselines", *fresh_gpu())
+    suite.write(source.replace("SIZE", "16"))
+    [failure] = suite.run_fresh(TRACE, *fresh_gpu()).tests["test_it"]["failures"]
+    assert failure["figure"] == "reserved"
+    assert "torch.empty(16 * MiB" in failure["message"]
 
 
 @pytest.mark.simulated
