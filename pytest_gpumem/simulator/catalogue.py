@@ -19,17 +19,25 @@ MAX_CARDS = 16
 _FOLDER = Path(__file__).with_name("cards")
 
 # Resident threads, resident blocks and shared memory of one multiprocessor, by compute capability.
-# From cuda_occupancy.h and the CUDA Programming Guide's table of technical specifications.
+# From cuda_occupancy.h, CCCL's arch_traits.h and the CUDA Programming Guide's table of technical
+# specifications.
 _MULTIPROCESSOR_LIMITS = {
     (7, 0): (2048, 32, 96 * KiB),
+    (7, 2): (2048, 32, 96 * KiB),
     (7, 5): (1024, 16, 64 * KiB),
     (8, 0): (2048, 32, 164 * KiB),
     (8, 6): (1536, 16, 100 * KiB),
     (8, 7): (1536, 16, 164 * KiB),
+    (8, 8): (1536, 16, 100 * KiB),
     (8, 9): (1536, 24, 100 * KiB),
     (9, 0): (2048, 32, 228 * KiB),
     (10, 0): (2048, 32, 228 * KiB),
+    (10, 1): (1536, 24, 228 * KiB),  # CUDA 12's number for what is now 11.0
+    (10, 3): (2048, 32, 228 * KiB),
+    (10, 7): (1024, 16, 228 * KiB),
+    (11, 0): (1536, 24, 228 * KiB),
     (12, 0): (1536, 24, 100 * KiB),
+    (12, 1): (1536, 24, 100 * KiB),
 }
 
 

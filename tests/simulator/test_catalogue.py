@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_gpumem.data.sizes import GiB, MiB
+from pytest_gpumem.data.sizes import GiB, KiB, MiB
 from pytest_gpumem.simulator import SimulatorError, catalogue
 from pytest_gpumem.simulator.catalogue import find_card, parse_spec
 
@@ -15,11 +15,17 @@ NVIDIA_SMI_TOTALS = {
     "t4": 15360,
     "l4": 23034,
     "a10g": 23028,
+    "l40s": 46068,
+    "rtx-3090": 24576,
     "rtx-4090": 24564,
+    "rtx-5090": 32607,
+    "rtx-pro-6000": 97887,
     "a100-40gb": 40960,
     "a100-80gb": 81920,
     "h100-80gb": 81559,
     "h200": 143771,
+    "b200": 183359,
+    "b300": 275040,
 }
 
 
@@ -87,6 +93,23 @@ def test_any_text_is_a_machine_or_a_clear_error(parts):
 def test_a_card_can_start_from_another(card_file):
     card, count = parse_spec(card_file({"like": "L4", "memory": "2 GiB"}) + ":2")
     assert (card.name, card.capability, card.memory, count) == ("NVIDIA L4", (8, 9), 2 * GiB, 2)
+
+
+@pytest.mark.parametrize(
+    ("capability", "threads", "blocks", "shared_kib"),
+    [
+        ("7.2", 2048, 32, 96),
+        ("8.8", 1536, 16, 100),
+        ("10.1", 1536, 24, 228),
+        ("10.3", 2048, 32, 228),
+        ("10.7", 1024, 16, 228),
+        (11.0, 1536, 24, 228),
+        (12.1, 1536, 24, 100),
+    ],
+)
+def test_a_capability_brings_its_own_limits(card_file, capability, threads, blocks, shared_kib):
+    card = find_card(card_file({"like": "l4", "capability": capability}))
+    assert card.multiprocessor_limits == (threads, blocks, shared_kib * KiB)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
