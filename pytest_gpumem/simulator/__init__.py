@@ -9,6 +9,7 @@ from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.simulator.faults import hide_from_nvml, inject_error, lag, lazy_kernels
 from pytest_gpumem.simulator.ranks import one_rank
 from pytest_gpumem.simulator.simulation import Simulation, activate, active, without_simulation
+from pytest_gpumem.simulator.values.routing import routing
 
 __all__ = [
     "Card",
@@ -22,5 +23,6 @@ __all__ = [
     "lag",
     "lazy_kernels",
     "one_rank",
+    "routing",
     "without_simulation",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
@@ -65,6 +66,28 @@ def built(toolkit: Toolkit) -> Path:
         f"The simulator has nowhere to keep its compiled library ({'; '.join(problems)}). "
         f"Set {CACHE_VARIABLE} to a folder that you can write to."
     )
+
+
+def cute_runtime(folder: Path, toolkit: Toolkit) -> Path | None:
+    """The CuTe DSL's runtime, linked to the stand-in in `folder`. None if it is not installed.
+
+    Its own shared library has CUDA's runtime built in, where nothing can stand in for it. Its wheel
+    also has the same code as an archive without that.
+    """
+    package = importlib.util.find_spec("nvidia_cutlass_dsl")
+    roots = map(Path, (package and package.submodule_search_locations) or ())
+    archives = (root / f"cu{toolkit.major}/lib/libcuda_dialect_runtime_static.a" for root in roots)
+    if not (archive := next(filter(Path.exists, archives), None)):
+        return None
+    library = folder / f"cute-{archive.stat().st_size}" / "libcute_dsl_runtime.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as temporary:
+            whole = ["-Wl,--whole-archive", str(archive), "-Wl,--no-whole-archive"]
+            core = ["-Wl,--no-as-needed", str(folder / CORE)]
+            _run([*_compiler(), "-shared", *whole, *core, "-o", library.name], Path(temporary))
+            Path(temporary, library.name).replace(library)
+    return library
 
 
 def _caches() -> list[Path]:

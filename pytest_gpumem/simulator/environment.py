@@ -28,6 +28,10 @@ def set_up_compilers(standin: Path) -> None:
             _displace(name, str(Path(chosen, "simulated") if chosen else standin.parent / folder))
 
 
+def use_cute_runtime(library: Path) -> None:
+    _displace("CUTE_DSL_LIBS", str(library))
+
+
 def put_on_library_path(folder: Path) -> None:
     _put_on_path("LD_LIBRARY_PATH", folder)
 

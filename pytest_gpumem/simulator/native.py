@@ -54,12 +54,14 @@ def load(card: Card, count: int) -> None:
     """Become a machine with `count` of `card`, sharing them with any simulated ancestor."""
     global _library
     # Imported here because most runs never simulate, and these bring subprocess and hashlib.
-    from pytest_gpumem.simulator import build, toolkit
+    from pytest_gpumem.simulator import build, environment, toolkit
 
     found = toolkit.find_toolkit()
     aliases = build.aliases(found)
     _check_not_loaded([Path(alias).name for alias in aliases])
     built = build.built(found)
+    if cute := build.cute_runtime(built, found):
+        environment.use_cute_runtime(cute)
     set_variable = patches.SIMULATED_ENVIRONMENT.set_variable
     if os.environ.get(MACHINE_VARIABLE) != (machine := _describe(card, count)):
         set_variable(LEDGER_VARIABLE, None)  # an ancestor's, for other cards

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from pytest_gpumem import startup
 from pytest_gpumem.simulator import (
+    cute,
     environment,
     native,
     process_groups,
@@ -124,6 +125,7 @@ def _start(simulation: Simulation) -> Simulation:
     startup.run_in_children(_CHILD_HOOK)
     startup.when_imported("torch", _adapt_torch)
     values.watch_libraries()
+    cute.watch()
     return _publish(simulation)
 
 

@@ -16,6 +16,7 @@ import torch
 from pytest_gpumem import simulator
 from pytest_gpumem.data.sizes import GiB, MiB
 from pytest_gpumem.simulator.toolkit import find_toolkit
+from pytest_gpumem.simulator.values import events
 
 pytestmark = pytest.mark.fresh_process
 
@@ -304,3 +305,18 @@ def test_an_injected_error_sticks_and_spares_the_statistics():
     assert os.getpid() in processes()
     with child_holding(MiB) as child:
         assert child.status == 0
+
+
+def test_a_kernel_from_a_library_launches_and_is_marked():
+    torch.ones(1, device="cuda")
+    driver, library, kernel, function = (
+        ctypes.CDLL("libcuda.so.1"),
+        *[ctypes.c_void_p() for _ in range(3)],
+    )
+    start = events.checkpoint()
+    assert driver.cuLibraryLoadData(ctypes.byref(library), b"image", *[None, None, 0] * 2) == 0
+    assert driver.cuLibraryGetKernel(ctypes.byref(kernel), library, b"name") == 0
+    assert driver.cuKernelGetFunction(ctypes.byref(function), kernel) == 0
+    assert driver.cuLaunchKernel(function, *[1] * 6, 0, None, None, None) == 0
+    assert driver.cuLibraryUnload(library) == 0
+    assert events.STRAY_KERNEL in events.since(start).notes

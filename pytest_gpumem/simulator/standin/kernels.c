@@ -67,8 +67,36 @@ CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned grid_x, unsigned 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return hand_out(module); }
 CUresult cuModuleLoadData(CUmodule *module, const void *image) { return hand_out(module); }
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options, void **values) { return hand_out(module); }
-CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) { return (*kernel = malloc(1)) ? 0 : CUDA_ERROR_OUT_OF_MEMORY; }
+/* Each kernel has an address of its own, by which its first launch is known. */
+static int new_kernel(void *handle) { return (*(void **)handle = malloc(1)) ? 0 : CUDA_ERROR_OUT_OF_MEMORY; }
+CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) { return new_kernel(kernel); }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
+
+/* A library is a module that belongs to no one context. DeepGEMM and the CuTe DSL load these. */
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *jit, void **jit_values, unsigned jit_count,
+                           CUlibraryOption *options, void **values, unsigned count) { return hand_out(library); }
+CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *jit, void **jit_values, unsigned jit_count,
+                               CUlibraryOption *options, void **values, unsigned count) { return hand_out(library); }
+CUresult cuLibraryUnload(CUlibrary library) { return 0; }
+CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) { return hand_out(module); }
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) { return new_kernel(kernel); }
+/* The image is never read, so every library seems to hold one kernel. */
+CUresult cuLibraryGetKernelCount(unsigned *count, CUlibrary library) { *count = 1; return 0; }
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned count, CUlibrary library) { return count ? new_kernel(kernels) : 0; }
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { *function = (CUfunction)kernel; return 0; }
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) { return 0; }
+CUresult cuKernelGetAttribute(int *out, CUfunction_attribute attribute, CUkernel kernel, CUdevice device) {
+    return cuFuncGetAttribute(out, attribute, (CUfunction)kernel);
+}
+
+/* The runtime's names for the same, from CUDA 12.8. */
+#if CUDART_VERSION >= 12080
+cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *image, enum cudaJitOption *jit, void **jit_values, unsigned jit_count,
+                                enum cudaLibraryOption *options, void **values, unsigned count) { return hand_out(library); }
+cudaError_t cudaLibraryUnload(cudaLibrary_t library) { return 0; }
+cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t library, const char *name) { return new_kernel(kernel); }
+cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t kernel, enum cudaFuncAttribute attribute, int value, int device) { return 0; }
+#endif
 
 /* Only kernels read these. */
 cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) { return 0; }

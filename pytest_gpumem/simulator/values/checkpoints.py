@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 _SHARD_COUNT = re.compile(r"-\d+-of-(\d+)\.\w+$")
+
+_last_mapping = range(0)
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,18 @@ def mapped_at(address: int) -> Checkpoint | None:
 
 
 def _file_mapped_at(address: int) -> Path | None:
+    """A shard's tensors come one after another, and a large model maps hundreds of shards."""
+    global _last_mapping
+    if address in (last := _last_mapping):
+        with contextlib.suppress(OSError):  # unmapped since
+            return Path(f"/proc/self/map_files/{last.start:x}-{last.stop:x}").readlink()
     with Path("/proc/self/maps").open("rb") as maps:
         for line in maps:  # in order of address
             start, _, end = line.partition(b" ")[0].partition(b"-")
             if address < int(end, 16):
                 _, slash, name = line.rstrip(b"\n").partition(b"/")
-                return (
-                    Path(os.fsdecode(slash + name)) if name and address >= int(start, 16) else None
-                )
+                if not name or address < int(start, 16):
+                    return None
+                _last_mapping = range(int(start, 16), int(end, 16))
+                return Path(os.fsdecode(slash + name))
     return None

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static __thread struct {
-    int inside, events, answered, spare_host, expected;
+    int inside, events, answered, passes_checks, spare_host, expected;
     int64_t answer;
 } dry_run;
 
@@ -32,8 +32,10 @@ int gpumem_values_leave(void) {
     return dry_run.events;
 }
 
-/* The number that torch is about to read back from the device, to size an allocation. */
-void gpumem_values_answer(int64_t answer) {
+/* The number that torch is about to read back from the device, to size an allocation. With
+ * `passes_checks`, it also reads a bool that vouches for the input, and that is true. */
+void gpumem_values_answer(int64_t answer, int passes_checks) {
+    dry_run.passes_checks = passes_checks;
     dry_run.answered = 1;
     dry_run.answer = answer;
 }
@@ -54,7 +56,9 @@ int gpumem_values_withholds(void *host_destination, size_t size) {
     if (!dry_run.inside) return 0;
     if (host_destination && size && !dry_run.spare_host) {
         memset(host_destination, 0, size);
-        if (dry_run.answered)
+        if (dry_run.answered && dry_run.passes_checks && size == 1)
+            *(char *)host_destination = 1;
+        else if (dry_run.answered)
             memcpy(host_destination, &dry_run.answer, size < 8 ? size : 8);
         else
             dry_run.events |= READ_DEVICE;

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, events, offload, references, unknowns
+from . import aliases, events, offload, references, routing, unknowns
 from .aliases import map_leaves, storage_address, tensors_in
 from .budget import SMALL, budget
 from .operators import Arguments, Operator
@@ -25,6 +25,7 @@ _FAULTS_IN_THE_DATA = re.compile(
 )
 # Zeros would otherwise match an end-of-sequence token of 0, and stop generate() at once.
 _NEVER_GUESSED = {"isin"}
+_LARGEST_ROUTED = 512 * SMALL  # a one-hot mask of 65,536 tokens, for 8 of 128 experts
 
 
 class Call:
@@ -61,13 +62,15 @@ class Call:
             self.skip()
         elif not (op.is_fill and self._defer()):
             self._compute()
+        if op.name == "topk":
+            self._route()
 
-    def skip(self, *, guessed: bool = False) -> None:
+    def skip(self, *, guessed: bool = False, routed: bool = False) -> None:
         events.record(events.VALUES_SKIPPED)
         for tensor in self.fresh:
-            unknowns.set_unknown(tensor, fresh=True, guessed=guessed)
+            unknowns.set_unknown(tensor, fresh=True, guessed=guessed, routed=routed)
         for tensor in self.targets:
-            unknowns.set_unknown(tensor, fresh=False, guessed=guessed)
+            unknowns.set_unknown(tensor, fresh=False, guessed=guessed, routed=routed)
             if not tensor.is_cuda:  # as when `_foreach_copy_` offloads
                 events.record_read(unknown=True)
 
@@ -89,13 +92,14 @@ class Call:
 
     def _guess_or_skip(self) -> None:
         """Tokens, masks and stopping criteria steer the program, so they are still worked out."""
-        outputs = self.fresh + self.targets
+        outputs, routed = self.fresh + self.targets, any(map(unknowns.is_routed, self.inputs))
+        largest = _LARGEST_ROUTED if routed else SMALL
         guessed = (
             bool(outputs)
             and self.op.name not in _NEVER_GUESSED
             and self.op.overload.namespace == "aten"
             and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in outputs)
-            and all(tensor.nbytes <= SMALL for tensor in self.inputs + outputs)
+            and all(tensor.nbytes <= largest for tensor in self.inputs + outputs)
         )
         if guessed:
             try:
@@ -104,7 +108,18 @@ class Call:
                 self._evaluate(self._host_arguments())
             except _FAILURES:  # zeros are not valid everywhere
                 guessed = False
-        self.skip(guessed=guessed)
+        self.skip(guessed=guessed, routed=routed)
+
+    def _route(self) -> None:
+        scores, (_, chosen) = self.arguments["self"], self.result
+        if not routing.may_be_routing(scores, self.arguments["k"], self.arguments["dim"]):
+            return
+        if unknowns.is_unknown(chosen):
+            routing.choose(aliases.on_host(chosen), scores.shape[-1])
+            unknowns.set_unknown(chosen, fresh=True, guessed=True, routed=True)
+        # Zero weights give ties, which may be broken in any way.
+        elif chosen.numel() > chosen.shape[-1] and torch.equal(*aliases.on_host(scores).aminmax()):
+            routing.choose(aliases.on_host(chosen), scores.shape[-1])
 
     def _defer(self) -> bool:
         (target,) = self.targets

@@ -156,7 +156,7 @@ def _answer_size(op: Operator, args: Sequence[Any], kwargs: Arguments) -> None:
         except (RuntimeError, IndexError):  # bad arguments: the native code will say so
             return
         if size is not None:
-            dry_run.answer(size)
+            dry_run.answer(size, op.name in shapes.ALSO_READS_A_CHECK)
             events.record_read(unknown=unknowns.is_unknown(source))
 
 

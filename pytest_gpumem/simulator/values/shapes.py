@@ -53,6 +53,9 @@ SIZE_READ_BACK: dict[str, Callable[..., int | None]] = {
     "repeat_interleave": _repeat_interleave,
 }
 
+# The CPU's version makes that check in earnest.
+ALSO_READS_A_CHECK = {"repeat_interleave"}
+
 # These read from the device too, but nothing that they allocate depends on it.
 READS_ONLY_TO_CHECK = {"fill_", "histc", "index_fill_", "masked_fill_", "_index_put_impl_"}
 DEPENDS_ON_DATA = "depends on the data"

@@ -21,6 +21,8 @@ class Unknown:
     extent: int
     guessed: bool = False
     """The memory holds what follows if skipped values are zeros. Otherwise it holds junk."""
+    routed: bool = False
+    """That guess follows from a choice of experts, and is worth more work than others."""
 
 
 @dataclass(slots=True)
@@ -48,11 +50,18 @@ def is_junk(tensor: torch.Tensor) -> bool:
     return isinstance(entry, Unknown) and not entry.guessed and tensor.is_cuda
 
 
+def is_routed(tensor: torch.Tensor) -> bool:
+    entry = entries.get(storage_address(tensor))
+    return isinstance(entry, Unknown) and entry.routed and tensor.is_cuda
+
+
 def forget(tensor: torch.Tensor) -> None:
     entries.pop(storage_address(tensor), None)
 
 
-def set_unknown(tensor: torch.Tensor, *, fresh: bool, guessed: bool = False) -> None:
+def set_unknown(
+    tensor: torch.Tensor, *, fresh: bool, guessed: bool = False, routed: bool = False
+) -> None:
     if not (tensor.is_cuda and tensor.numel()):
         return
     address, extent = storage_address(tensor), aliases.extent(tensor)
@@ -60,7 +69,7 @@ def set_unknown(tensor: torch.Tensor, *, fresh: bool, guessed: bool = False) -> 
         extent = max(extent, before.extent)
         if guessed and is_junk(tensor):
             guessed = _replaces(tensor, before)
-    entries[address] = Unknown(extent, guessed)
+    entries[address] = Unknown(extent, guessed, routed and guessed)
     if watcher := watchers.get(address):
         watcher(address)
 

@@ -150,3 +150,12 @@ def grouped_product(
         else:
             output[:, group] = self[index] @ mat2[:, group]
     return output
+
+
+@reference("histc")
+def histc(
+    _: Context, self: Tensor, bins: int, min: float, max: float, out: Tensor | None = None
+) -> Tensor:
+    """CUDA also counts integers, as a mixture of experts does with its experts' numbers."""
+    counted = self if self.dtype == torch.float32 else self.double()
+    return deliver(torch.histc(counted, bins, min, max), out)
