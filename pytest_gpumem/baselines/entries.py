@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from pytest_gpumem.baselines.traces import record_of_trace
 from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES, IN_BASELINES, is_notable
-from pytest_gpumem.data.results import RULES, Kind, Result, SectionData, size_of
+from pytest_gpumem.data.results import RULES, Kind, Result, SectionData, notes_with_code, size_of
 from pytest_gpumem.data.sizes import KiB
 
 GROUPS: Final = {"phase": "phases", "fixture": "fixtures"}
@@ -155,6 +155,7 @@ def _record_of(section: SectionData, count: int, rules: int | None) -> Record | 
         "found": section["found"],
         "failed_allocations": section["failed_allocations"],
         "escaped": section["escaped"],
+        "bits": min((f["bits"] for f in notes_with_code(section, "quantized").values()), default=0),
     }
     record |= {key: value for key, value in extras.items() if value}
     if (trace := section["trace"]) and trace["complete"]:

@@ -31,6 +31,7 @@ FIELDS: Final[dict[str, Any]] = {
     "found": dict[str, _Bytes],
     "failed_allocations": Count,
     "escaped": list[str],
+    "bits": float,
     "children": Count,
     "kind": Kind,
     "record_again": bool,

@@ -164,7 +164,7 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
             now[figure] = was[figure]
             if figure in was.get("corrections", {}):
                 now.setdefault("corrections", {})[figure] = was["corrections"][figure]
-        is_news |= was.get("escaped") != now.get("escaped")
+        is_news |= any(was.get(name) != now.get(name) for name in ("escaped", "bits"))
         is_news |= was.keys() & {"failed_allocations"} != now.keys() & {"failed_allocations"}
         is_news |= was.keys() & FIGURES != now.keys() & FIGURES
         is_news |= left_by(was) != left_by(now) and "migrated_from" not in was

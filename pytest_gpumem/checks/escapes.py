@@ -10,6 +10,8 @@ from pytest_gpumem.data.figures import IN_BASELINES
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB
 
+_MORE_BITS_ALLOWED = 1.02
+
 
 def check_escapes(
     section: Section, record: Record, circumstances: Circumstances, change: StateChange
@@ -20,6 +22,7 @@ def check_escapes(
         _lost_figures(section, record)
         or _caught_running_out(section, record, circumstances)
         or _used_no_gpu(section, record, change)
+        or _lost_quantization(section, record, change)
     )
     return failed(Failure("baseline", section.id, cause, subject=cause.code)) if cause else NOTHING
 
@@ -63,3 +66,15 @@ def _used_no_gpu(section: Section, record: Record, change: StateChange) -> Note 
     if section.id.is_teardown:  # which does none of the work that a test is about
         return None
     return Note("used_no_gpu", section=section.id, actual=now, baseline=recorded)
+
+
+def _lost_quantization(section: Section, record: Record, change: StateChange) -> Note | None:
+    """Its peak need not rise: quantizing and unpacking can each take more than plain weights."""
+    if "bits" not in record or section.id.kind == "phase" or change.lowers_figures:
+        return None  # its test tells of a phase's, and another test may have loaded the model
+    notes = section.measurement.coded_notes
+    bits = min((note.fields["bits"] for note in notes if note.code == "quantized"), default=None)
+    if bits is not None and bits <= record["bits"] * _MORE_BITS_ALLOWED:
+        return None
+    now = "no quantized model" if bits is None else f"a model with {bits} bits for each weight"
+    return Note("lost_quantization", section=section.id, now=now, bits=record["bits"])

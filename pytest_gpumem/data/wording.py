@@ -43,6 +43,9 @@ _MEASURING = {
     "managed": "{size:size} of unified memory, such as a paged optimizer's state, is in neither "
     "peak nor total",
     "context_counted": "non_torch on cuda:{device} may include the CUDA context that it opened",
+    "quantized": "{quant} takes {bits} bits for each weight{unquantized:?; unquantized: %}",
+    "decompressed": "the first forward pass decompressed the model from {before:size} to "
+    "{after:size}, so later figures are not those of {quant}",
     "simulator": "{text}",
     "snapshot": "snapshot for https://pytorch.org/memory_viz: {path}",
     "snapshot_not_saved": "the snapshot could not be saved: {reason}",
@@ -127,6 +130,8 @@ _BASELINES = {
     "its baseline does not.\nIf they do not share it, that test leaks.",
     "no_longer_releases": "{section} no longer lets go of {blocks}.\n"
     f"{_IF_INTENDED} and commit the change.",
+    "lost_quantization": "{section} loaded {now}, and its baseline has {bits} bits for each "
+    f"weight.\nCheck its quantization. {_IF_INTENDED}.",
     "used_no_gpu": "{section} used {actual:size} of GPU memory, and its baseline peak is "
     "{baseline:size}.\n"
     f"Check whether the work fell back to the CPU. {_IF_INTENDED}.",

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from pytest_gpumem.data import remarks
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.measure import reader, steps
 from pytest_gpumem.measure.cuda import (
@@ -148,6 +149,7 @@ class Probe:
             if self._self_checks_left and has_read_history and self._is_settled:
                 self._check_torch()
         cut.unknown |= self._doubts
+        cut.notes += remarks.take() if self._owns_history else ()
         return cut
 
     def settle_who_records(self, after_wider_fixture: bool) -> None:

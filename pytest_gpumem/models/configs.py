@@ -35,6 +35,7 @@ HUB_OPTIONS = frozenset(
         "trust_remote_code",
     }
 )
+_FOR_EVERY_PART = ("dtype", "num_hidden_layers")
 
 
 @functools.cache
@@ -99,29 +100,63 @@ def _from_fields(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> PreTr
             f"the config's model_type is {model_type!r}; "
             "give one that transformers knows, such as 'llama'"
         )
-    build = CONFIG_MAPPING[model_type].from_dict
-    if changes:
-        _check_fields(build(copy.deepcopy(dict(fields))), changes)
-    # Built anew, so that derived fields such as head_dim follow the changes.
-    return build(copy.deepcopy({**fields, **changes}))
-
-
-def _check_fields(config: PreTrainedConfig, changes: Mapping[str, Any]) -> None:
-    if unknown := [name for name in changes if not hasattr(config, name)]:
-        raise ValueError(
-            f"{type(config).__name__} has no field {', '.join(map(repr, unknown))}; "
-            f"its fields are {', '.join(sorted(config.to_diff_dict()))}"
-        )
+    build, fields = CONFIG_MAPPING[model_type].from_dict, copy.deepcopy(dict(fields))
+    config = build(copy.deepcopy(fields))
+    for inner, name, value in _targets(config, changes):
+        # Built anew, so that derived fields such as head_dim follow the changes.
+        target = fields.setdefault(inner, {}) if inner else fields
+        target[name] = copy.deepcopy(value)
+        _fit_layer_types(target, changes)
+    return build(fields) if changes else config
 
 
 def _changed(config: PreTrainedConfig, changes: Mapping[str, Any]) -> PreTrainedConfig:
-    _check_fields(config, changes)
-    for name, value in changes.items():
-        setattr(config, name, value)
-    # A config with more or fewer layer types than layers cannot be saved.
-    if "layer_types" not in changes and (types := vars(config).get("layer_types")):
-        config.layer_types = [types[i % len(types)] for i in range(config.num_hidden_layers)]
+    for inner, name, value in _targets(config, changes):
+        setattr(target := getattr(config, inner) if inner else config, name, value)
+        _fit_layer_types(vars(target), changes)
     return config
+
+
+def reaches(config: PreTrainedConfig, name: str) -> bool:
+    """Whether it is a field of the config, or of one inside it."""
+    return any(hasattr(each, name) for each in _configs_in(config).values())
+
+
+def set_dtype(config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    _changed(config, {"dtype": dtype})
+
+
+def _configs_in(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+    """By attribute. The outer one has an empty name."""
+    inner = {name: getattr(config, name, None) for name in config.sub_configs}
+    return {"": config} | {name: each for name, each in inner.items() if each is not None}
+
+
+def _targets(config: PreTrainedConfig, changes: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """For each change, the configs that it is for, with its name there."""
+    if unknown := [name for name in changes if not reaches(config, name)]:
+        known = {name for each in _configs_in(config).values() for name in each.to_diff_dict()}
+        raise ValueError(
+            f"{type(config).__name__} has no field {', '.join(map(repr, unknown))}; "
+            f"its fields are {', '.join(sorted(known))}"
+        )
+    configs, text = _configs_in(config), config.get_text_config()
+    found = []
+    for name, value in changes.items():
+        having = [inner for inner, each in configs.items() if hasattr(each, name)]
+        if name not in _FOR_EVERY_PART:  # a width is the language model's, and not its encoder's
+            having = [inner for inner in having if configs[inner] is text or not inner] or having
+        found += [(inner, configs[inner].attribute_map.get(name, name), value) for inner in having]
+        if name == "num_hidden_layers" and hasattr(config, "decoder_layers"):
+            found.append(("", "decoder_layers", value))
+    return found
+
+
+def _fit_layer_types(fields: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """A config with more or fewer layer types than layers cannot be saved."""
+    types, count = fields.get("layer_types"), fields.get("num_hidden_layers")
+    if "layer_types" not in changes and types and count is not None:
+        fields["layer_types"] = [types[i % len(types)] for i in range(count)]
 
 
 def _not_found(name: str, reason: str) -> str:
@@ -166,6 +201,8 @@ def meta_model(
     else:  # not an Auto class, so its code is here already
         build = model_class._from_config
         options.pop("trust_remote_code", None)
+    config = copy.deepcopy(config)  # building writes the attention implementation into it
+    vars(config).pop("quantization_config", None)
+    set_dtype(config, dtype)
     with torch.device("meta"):
-        # Building writes the dtype and the attention implementation into the config.
-        return build(copy.deepcopy(config), dtype=dtype, **options)
+        return build(config, dtype=dtype, **options)

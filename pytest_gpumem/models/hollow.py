@@ -9,19 +9,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpumem.data.sizes import GiB, Size, parse_size
-from pytest_gpumem.models.configs import ModelSpec, load_config, meta_model
-from pytest_gpumem.models.quantized import quantized_layers, saved_quantized
-from pytest_gpumem.models.quants import DtypeSpec, QuantSpec, bitsandbytes_precision
+from pytest_gpumem.models.bitsandbytes_layout import quantized_layers, saved_quantized
+from pytest_gpumem.models.configs import ModelSpec, load_config, meta_model, set_dtype
+from pytest_gpumem.models.layouts import Tensors, plain_tensors, shipped_tensors
+from pytest_gpumem.models.quants import (
+    DtypeSpec,
+    Precision,
+    QuantSpec,
+    hollow_precision,
+    is_bitsandbytes,
+)
 
 if TYPE_CHECKING:
     import torch
-    from transformers import BitsAndBytesConfig, PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _SAFETENSORS_DTYPES = {
     "torch.float64": "F64",
     "torch.float32": "F32",
     "torch.float16": "F16",
     "torch.bfloat16": "BF16",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.float8_e5m2": "F8_E5M2",
+    "torch.float8_e8m0fnu": "F8_E8M0",
     "torch.int64": "I64",
     "torch.int32": "I32",
     "torch.int16": "I16",
@@ -44,7 +54,7 @@ def write_hollow_checkpoint(
     """Write a checkpoint that `from_pretrained` reads, and that takes almost no disk.
 
     `folder` must be new or empty. Shards stay small because Linux refuses to map one file larger
-    than RAM. With an int8 or 4-bit `quant`, it is saved as already quantized. `options` go to
+    than RAM. With a `quant` other than a dtype, it is saved as already quantized. `options` go to
     `load_config`.
     """
     folder, limit = Path(folder), parse_size(shard_size)
@@ -53,11 +63,31 @@ def write_hollow_checkpoint(
             f"{folder} is not empty, and zeros must not replace real weights; give a new folder"
         )
     config = load_config(model, **options)
-    config.dtype, quantization = bitsandbytes_precision(config, quant, dtype, "write a checkpoint")
+    precision = hollow_precision(config, quant, dtype)
+    if precision.quantization and not is_bitsandbytes(precision.quantization):
+        raise ValueError(
+            f"cannot write a checkpoint under {type(precision.quantization).__name__}, which "
+            "quantizes while loading; write a plain one, and give that config to the loader"
+        )
     remote = {name: options[name] for name in ("trust_remote_code",) if name in options}
-    tensors = _saved_tensors(meta_model(config, config.dtype, model_class, **remote), quantization)
-    if quantization:
-        config.quantization_config = quantization
+    write(
+        config, precision, meta_model(config, precision.dtype, model_class, **remote), folder, limit
+    )
+    return folder
+
+
+def write(
+    config: PreTrainedConfig,
+    precision: Precision,
+    skeleton: PreTrainedModel,
+    folder: Path,
+    limit: int = 2 * GiB,
+) -> Tensors:
+    """`config` gains the dtype and the quantization. Returns what the checkpoint holds."""
+    tensors = saved_tensors(skeleton, precision)
+    set_dtype(config, precision.dtype)
+    if saved := precision.shipped or precision.quantization:
+        config.quantization_config = saved
     config.save_pretrained(folder)
 
     shards = _shard(tensors, limit)
@@ -69,23 +99,18 @@ def write_hollow_checkpoint(
     total = sum(tensor.nbytes for tensor in tensors.values())
     index = {"metadata": {"total_size": total}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
-    return folder
+    return tensors
 
 
-def _saved_tensors(
-    model: PreTrainedModel, quantization: BitsAndBytesConfig | None
-) -> dict[str, torch.Tensor]:
-    """What `save_pretrained` would write."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    # transformers unties two weights, or loads both, if the checkpoint holds both.
-    tied = model.all_tied_weights_keys
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
-    for name, layer in quantized_layers(model, quantization):
-        saved = saved_quantized(layer, quantization)
-        state |= {f"{name}.{part}": tensor for part, tensor in saved.items()}
-    # Experts are saved one by one and merged on the GPU, which shows in the load's peak.
-    return dict(revert_weight_conversion(model, state))
+def saved_tensors(skeleton: PreTrainedModel, precision: Precision) -> Tensors:
+    if precision.shipped:
+        return shipped_tensors(skeleton, precision.shipped)
+    quantized = {
+        f"{name}.{part}": tensor
+        for name, layer in quantized_layers(skeleton, precision.quantization)
+        for part, tensor in saved_quantized(layer, precision.quantization).items()
+    }
+    return plain_tensors(skeleton, quantized)
 
 
 def _shard(tensors: dict[str, torch.Tensor], limit: int) -> list[dict[str, torch.Tensor]]:
@@ -118,4 +143,4 @@ def _write_shard(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(file.tell() + end)
-        file.writelines(bytes(tensor.tolist()) for _, tensor in ordered if not tensor.is_meta)
+        file.writelines(tensor.numpy().tobytes() for _, tensor in ordered if not tensor.is_meta)

@@ -5,33 +5,44 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_gpumem.models import audit, hollow
 from pytest_gpumem.models.configs import (
     HUB_OPTIONS,
     ModelSpec,
     has_checkpoint,
     load_config,
+    meta_model,
     model_class_for,
+    reaches,
 )
 from pytest_gpumem.models.extras import require
-from pytest_gpumem.models.hollow import write_hollow_checkpoint
-from pytest_gpumem.models.quantized import warn_of_unquantized_weights
 from pytest_gpumem.models.quants import (
     QUANTS,
     DtypeSpec,
+    Precision,
     QuantSpec,
     check_quant,
+    hollow_precision,
     is_bitsandbytes,
-    plain_precision,
+    name_of,
     resolve_precision,
 )
+from pytest_gpumem.models.shipped import method_of
 from pytest_gpumem.startup import patches
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PreTrainedConfig, PreTrainedModel
+
+_PACKAGES = {
+    "awq": ("gptqmodel",),
+    "gptq": ("gptqmodel", "optimum"),
+    "compressed-tensors": ("compressed_tensors",),
+}
 
 
 def load(
@@ -42,12 +53,14 @@ def load(
     weights: bool | None = None,
     dtype: DtypeSpec = None,
     model_class: Any = None,
+    allow_fallback: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """Return `model` in evaluation mode, loaded in the same way, to the same peak, every time.
 
     A short name, a config or `weights=False` loads zeros from a hollow checkpoint. A hub name or a
-    folder loads its real weights. `options` go to `from_pretrained`.
+    folder loads its real weights. `options` go to `from_pretrained`. If a library falls back to
+    unquantized weights, this raises a `NotQuantizedError`, unless `allow_fallback` is set.
     """
     check_quant(quant)
     old_spelling = options.pop("torch_dtype", None)  # from_pretrained would let `dtype` hide it
@@ -60,15 +73,17 @@ def load(
             "give a hub name or a folder, or leave out weights=True"
         )
     require("transformers", "accelerate", purpose="pytest_gpumem.models.load")
-    hollow = weights is False or not has_checkpoint(model)
+    is_hollow = weights is False or not has_checkpoint(model)
     hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
     config = load_config(model, **hub)
-    if hollow and (fields := [name for name in options.keys() - hub if hasattr(config, name)]):
+    if is_hollow and (fields := [name for name in options.keys() - hub if reaches(config, name)]):
         # from_pretrained would change these only after the checkpoint had been shaped.
         config = load_config(model, **hub, **{name: options.pop(name) for name in fields})
-    precision = (plain_precision if hollow else resolve_precision)(config, quant, dtype)
+    precision = (hollow_precision if is_hollow else resolve_precision)(config, quant, dtype)
     if is_bitsandbytes(precision.quantization):
         require("bitsandbytes", purpose="int8 and 4-bit quantization")
+    if precision.shipped and (packages := _PACKAGES.get(method_of(precision.shipped))):
+        require(*packages, purpose=f"loading {name_of(quant, precision)} in transformers")
     _require_gpu(device_map)
     model_class = model_class or model_class_for(config)
 
@@ -76,31 +91,52 @@ def load(
     options = {"use_kernels": False, "device_map": device_map, **options}
     if precision.quantization is not None:
         options["quantization_config"] = precision.quantization
+    remote = {"trust_remote_code": True} if options.get("trust_remote_code") else {}
+    is_quantized, expected = bool(precision.quantization or precision.shipped), None
+    if is_hollow or is_quantized:
+        skeleton = meta_model(config, precision.dtype, model_class, **remote)
+        count = sum(parameter.numel() for parameter in skeleton.parameters())
     with _repeatable_loading():
-        if hollow:
-            loaded = _load_hollow(config, precision.dtype, model_class, options)
+        if is_hollow:
+            options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+            loaded, expected = _load_hollow(
+                config, precision, skeleton, model_class, options | remote
+            )
         else:
             # A config that names no dtype leaves it to the checkpoint's tensors.
             chosen = precision.dtype if dtype not in (None, "auto") or quant in QUANTS else "auto"
             loaded = model_class.from_pretrained(model, dtype=chosen, **options)
-    if is_bitsandbytes(precision.quantization):
-        warn_of_unquantized_weights(loaded, loaded.get_memory_footprint())
+            with contextlib.suppress(ValueError):  # its method's layout is not known here
+                if precision.shipped:
+                    as_saved = precision._replace(shipped=dict(precision.shipped))
+                    expected = audit.unquantized(hollow.saved_tensors(skeleton, as_saved).items())
+    if is_quantized:
+        name = name_of(quant, precision)
+        keeps_fp16 = getattr(precision.quantization, "llm_int8_has_fp16_weight", False)  # as asked
+        if not (allow_fallback or keeps_fp16):
+            audit.require_quantized(loaded, name, expected if precision.shipped else None)
+        audit.report(loaded, name, count)
+        if precision.shipped:
+            audit.watch_first_pass(loaded, name)
     return loaded
 
 
 def _load_hollow(
-    config: PreTrainedConfig, dtype: torch.dtype, model_class: Any, options: dict[str, Any]
-) -> PreTrainedModel:
-    remote = {"trust_remote_code": True} if options.get("trust_remote_code") else {}
-    options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+    config: PreTrainedConfig,
+    precision: Precision,
+    skeleton: PreTrainedModel,
+    model_class: Any,
+    options: dict[str, Any],
+) -> tuple[PreTrainedModel, Counter[str]]:
+    """Also returns the weights that are unquantized in its checkpoint."""
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpumem-hollow-"))
-        write_hollow_checkpoint(config, folder, dtype=dtype, model_class=model_class, **remote)
-        model = model_class.from_pretrained(folder, config=config, dtype=dtype, **remote, **options)
+        saved = hollow.write(config, precision._replace(quantization=None), skeleton, Path(folder))
+        model = model_class.from_pretrained(folder, config=config, dtype=precision.dtype, **options)
         if "disk" in getattr(model, "hf_device_map", {}).values():
             # Offloaded layers read the checkpoint at every pass.
             weakref.finalize(model, cleanup.pop_all().close)
-    return model
+    return model, audit.unquantized(saved.items())
 
 
 def _require_gpu(device_map: Any) -> None:

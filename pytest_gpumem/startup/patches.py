@@ -142,6 +142,8 @@ STRATEGY_CONSTANTS = Patch()
 choice of tests would change a verdict. The ends of the strategy's range take their place."""
 REPEATABLE_LOADING = Patch()
 """During `models.load`, transformers loads on one thread."""
+NO_CARD_NEEDED = Patch()
+"""While `models.weight_bytes` has torchao lay out a layer, which asks what the card can do."""
 VLLM_RUNNING = Patch()
 """Inside `servers.vllm.start`, vLLM stays off the network, and its workers give their profiles."""
 VLLM_STARTING = Patch()

@@ -19,7 +19,8 @@ ARCHITECTURES = {
 def test_weights_are_right_to_the_byte(tiny, measure, model_type):
     config = tiny(model_type, **ARCHITECTURES[model_type])
     models.load(config, "nf4-double")  # bitsandbytes keeps a table from its first use
-    quants = models.QUANTS if model_type == "llama" else ["fp16", "int8", "nf4-double"]
+    quants = ["fp16", "int8", "nf4-double"]  # test_shipped.py has the other libraries' formats
+    quants += ["fp32", "bf16", "nf4", "fp4"] * (model_type == "llama")
     for quant in quants:
         _, held, _ = measure(lambda quant=quant: models.load(config, quant))
         assert models.weight_bytes(config, quant) == held, quant
@@ -40,6 +41,16 @@ def test_weights_under_a_users_bitsandbytes_config(tiny, measure, options):
 
 # In billions.
 PARAMETERS = {
+    "deepseek-v3": 671.13,  # 671.03, and its routers are in fp32
+    "gemma-3-12b": 12.19,
+    "gpt-oss-20b": 20.91,
+    "llama-3.2-1b": 1.24,
+    "llama-4-scout": 108.64,
+    "mixtral-8x7b": 46.7,
+    "qwen3-30b-a3b": 30.53,
+    "qwen3-8b": 8.19,
+    "qwen3-vl-8b": 8.77,
+    "whisper-large-v3": 1.54,
     "llama-2-7b": 6.74,
     "llama-3-70b": 70.55,
     "llama-3-8b": 8.03,
@@ -69,8 +80,10 @@ def test_cache_and_logits_are_what_a_pass_returns(tiny, measure, model_type):
     with torch.no_grad():
         out = llm(torch.ones(3, 20, dtype=torch.long, device="cuda"))
     assert models.logits_bytes(config, 20, batch=3) == out.logits.nbytes
+    with torch.no_grad():  # with which a sliding layer lets go of the prompt
+        llm(torch.ones(3, 1, dtype=torch.long, device="cuda"), past_key_values=out.past_key_values)
     freed = -measure(out.past_key_values.layers.clear)[1]
-    assert models.kv_cache_bytes(config, 20, batch=3) == freed
+    assert models.kv_cache_bytes(config, 21, batch=3) == freed
 
 
 def test_a_recurrent_models_state_does_not_grow_with_the_prompt(tiny):
@@ -114,7 +127,7 @@ def test_a_bad_count_is_refused(estimate, tokens):
 def test_what_cannot_be_worked_out_is_refused(tiny):
     with pytest.raises(ValueError, match="unknown quantization 'int4'"):
         models.weight_bytes("opt-350m", "int4")
-    with pytest.raises(ValueError, match="FineGrainedFP8Config, only under bitsandbytes"):
+    with pytest.raises(ValueError, match="cannot estimate weights under FineGrainedFP8Config"):
         models.weight_bytes("opt-350m", transformers.FineGrainedFP8Config())
     with pytest.raises(ValueError, match="cannot work out the cache of T5"):
         models.kv_cache_bytes(tiny("t5"), 8)
@@ -122,3 +135,22 @@ def test_what_cannot_be_worked_out_is_refused(tiny):
         models.logits_bytes({"model_type": "vit"}, 8)
     with pytest.raises(ValueError, match="no field 'num_layers'"):
         models.load_config("llama-2-7b", num_layers=2)
+
+
+def test_a_sliding_window_bounds_the_cache():
+    config = models.load_config("gemma-3-12b", num_hidden_layers=6)  # five slide, and one does not
+    each = 2 * 8 * 256 * 2
+    windows = 5 * 8  # each sliding layer keeps its window's size in a tensor
+    assert models.kv_cache_bytes(config, 1000) == 6 * 1000 * each + windows
+    assert models.kv_cache_bytes(config, 8192) == (5 * 1024 + 8192) * each + windows
+
+
+def test_latent_attention_is_counted_as_servers_keep_it():
+    # "70 KB a token", in Zhao et al., "Insights into DeepSeek-V3" (2025), table 1.
+    assert models.kv_cache_bytes("deepseek-v3", 1, latent=True) == 70_272
+
+
+@pytest.mark.parametrize(("cache_quant", "bits"), [("fp8", 8), ("int8", 8.5), ("int4", 4.5)])
+def test_a_quantized_cache_counts_its_scales(cache_quant, bits):
+    plain = models.kv_cache_bytes("llama-3.2-1b", 64)
+    assert models.kv_cache_bytes("llama-3.2-1b", 64, cache_quant=cache_quant) == plain * bits / 16

@@ -219,8 +219,8 @@ def test_bad_input_is_named(model, options, error, message):
 
 
 def test_a_quantized_checkpoints_layout_is_not_guessed(tiny):
-    config = tiny(quantization_config={"quant_method": "gptq", "bits": 4})
-    with pytest.raises(ValueError, match="already quantized"):
+    config = tiny(quantization_config={"quant_method": "hqq", "bits": 4})
+    with pytest.raises(ValueError, match="hqq, whose layout is not known"):
         models.load(config)
     assert query_layer(models.load(config, "int8")).weight.dtype == torch.int8
 

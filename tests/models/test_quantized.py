@@ -4,22 +4,11 @@ import json
 import warnings
 
 import pytest
-import safetensors
 import torch
 import transformers
+from checkpoints import layout
 
 from pytest_gpumem import models
-
-
-def layout(folder):
-    """Each saved tensor's type and shape. The length of a description depends on its numbers."""
-    found = {}
-    for path in folder.glob("*.safetensors"):
-        with safetensors.safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                part = file.get_slice(name)
-                found[name] = part.get_dtype(), "quant_state" in name or part.get_shape()
-    return found
 
 
 @pytest.mark.parametrize(
@@ -63,8 +52,8 @@ def test_fused_experts_are_named_as_unquantized(tiny, function):
     [warning] = [each for each in caught if each.category is models.UnquantizedWeightsWarning]
     assert warning.filename == __file__
     assert str(warning.message) == (
-        "3.00 MiB of this MixtralForCausalLM's weights stay unquantized, since bitsandbytes "
-        "replaces only plain linear layers: model.layers.*.mlp.experts.gate_up_proj (2.00 MiB), "
+        "3.00 MiB of this MixtralForCausalLM's weights stay unquantized: "
+        "model.layers.*.mlp.experts.gate_up_proj (2.00 MiB), "
         "model.layers.*.mlp.experts.down_proj (1.00 MiB), model.layers.*.mlp.gate.weight (4.00 KiB)"
     )
 

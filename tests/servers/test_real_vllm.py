@@ -4,12 +4,14 @@ import gc
 import importlib.util
 import os
 import socket
+import subprocess
 import sys
 
 import pynvml
 import pytest
 from support import MiB
 
+from pytest_gpumem import models
 from pytest_gpumem.servers import vllm
 
 # Not a skipif: merely collecting a marked test makes this run track every other test's children.
@@ -27,6 +29,21 @@ SMALL = {
     "dtype": "bfloat16",
 }
 GRAPHS = {"cudagraph_capture_sizes": [1, 2]}
+CUTE_KERNEL = """
+import torch
+from cutlass import cute
+
+@cute.kernel
+def fill(tensor: cute.Tensor):
+    tensor[cute.arch.thread_idx()[0]] = 1.0
+
+@cute.jit
+def launch(tensor: cute.Tensor):
+    fill(tensor).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+launch(cute.runtime.from_dlpack(torch.zeros(32, device="cuda")))
+torch.cuda.synchronize()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +116,20 @@ def test_an_engine_serves_within_its_profile_and_leaves_nothing(gpumem, contacts
     assert not [each.shape for each in kept if type(each.data) is torch.Tensor and each.is_cuda]
     assert not [each for each in gc.get_objects() if type(each) is torch.cuda.CUDAGraph]
     assert contacts.read_text() == ""
+
+
+@pytest.mark.gpumem(baseline=False)
+def test_a_kernel_in_the_cute_dsl_runs(tmp_path):
+    """FlashAttention 4 is written in it. vLLM brings the library."""
+    (script := tmp_path / "kernel.py").write_text(CUTE_KERNEL)
+    subprocess.run([sys.executable, script], check=True)
+
+
+@pytest.mark.gpumem(baseline=False)
+@pytest.mark.parametrize("quant", ["fp8", "gptq"])
+def test_an_engine_loads_a_shipped_format(monkeypatch, quant):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "HummingLinearKernel")  # it compiles for minutes
+    options = {"in_process": True, "enforce_eager": True, "gpu_memory_utilization": 0.2}
+    with vllm.start(SMALL, quant, max_num_seqs=8, **options) as llm:
+        [held] = llm.apply_model(lambda model: sum(each.nbytes for each in model.parameters()))
+    assert held == pytest.approx(models.weight_bytes(SMALL, quant), rel=0.02)

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
-import warnings
-from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-
-from pytest_gpumem.data.sizes import format_size
 
 if TYPE_CHECKING:
     import torch
@@ -18,12 +13,6 @@ if TYPE_CHECKING:
 _BLOCK = 64  # 4-bit weights that share a scale
 _NESTED_BLOCK = 256  # 8-bit scales that share a scale, under double quantization
 _NESTED_OFFSET_BYTES = 4  # a tensor on the card, and a number in the checkpoint
-_SHARE_WORTH_A_WARNING = 0.1  # routers and patch embeddings are far below it, experts far above
-_MOST_NAMED = 4
-
-
-class UnquantizedWeightsWarning(UserWarning):
-    """Much of a quantized model is in weights that bitsandbytes leaves as they are."""
 
 
 def quantized_layers(
@@ -78,29 +67,6 @@ def saved_quantized(
     text += b" " * (-len(text) % 8)  # so that whatever follows it in the file is aligned
     name = f"weight.quant_state.bitsandbytes__{quantization.bnb_4bit_quant_type}"
     return {**parts, name: torch.tensor(list(text), dtype=torch.uint8, device="cpu")}
-
-
-def warn_of_unquantized_weights(model: PreTrainedModel, total: int) -> None:
-    """Embeddings, norms and skipped linear layers surprise nobody. Fused experts do."""
-    import torch
-
-    left: Counter[str] = Counter()
-    for name, parameter in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        quantized = type(parameter).__module__.startswith("bitsandbytes.")
-        expected = _can_be_quantized(owner) or isinstance(owner, torch.nn.Embedding)
-        if parameter.ndim > 1 and not (quantized or expected):
-            left[re.sub(r"(?<![^.])\d+(?=\.)", "*", name)] += parameter.nbytes
-    if left.total() <= _SHARE_WORTH_A_WARNING * total:
-        return
-    named = [f"{name} ({format_size(size)})" for name, size in left.most_common(_MOST_NAMED)]
-    if len(left) > _MOST_NAMED:
-        named.append(f"and {len(left) - _MOST_NAMED} more")
-    message = (
-        f"{format_size(left.total())} of this {type(model).__name__}'s weights stay unquantized, "
-        f"since bitsandbytes replaces only plain linear layers: {', '.join(named)}"
-    )
-    warnings.warn(message, UnquantizedWeightsWarning, stacklevel=3)
 
 
 def _can_be_quantized(module: torch.nn.Module) -> bool:
