@@ -60,20 +60,25 @@ class Cost(NamedTuple):
 CASES = {"llama-2-7b": Case(1, 20, 2 * GiB), "llama-3-70b": Case(4, 60, 3 * GiB)}
 
 
-def measure(model: str, cards: int) -> Cost:
+def cost_of(arguments: list[str], test: str = "") -> tuple[Cost, str]:
+    """Of `python -m ARGUMENTS` beside `test`, with its output. The RAM is its largest process's."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        test = TEST.format(model=model, cards=cards, prompt=PROMPT_TOKENS, new=NEW_TOKENS)
         Path(folder, "test_large_model.py").write_text(test)
-        command = [sys.executable, "-m", "pytest", f"--gpumem-simulate=a100-40gb:{cards}"]
+        command = [sys.executable, "-m", *arguments]
         started = time.perf_counter()
         with subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         log.seek(0)
         output = log.read()
-    if status or "1 passed" not in output:
-        sys.exit(f"{output}\nThe test of {model} did not pass, so there is nothing to report.")
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+    if status or (test and "1 passed" not in output):
+        sys.exit(f"{output}\nThat did not pass, so there is nothing to report.")
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024), output
+
+
+def measure(model: str, cards: int) -> Cost:
+    test = TEST.format(model=model, cards=cards, prompt=PROMPT_TOKENS, new=NEW_TOKENS)
+    return cost_of(["pytest", f"--gpumem-simulate=a100-40gb:{cards}"], test)[0]
 
 
 def main() -> int:

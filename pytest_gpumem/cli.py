@@ -20,6 +20,7 @@ from pytest_gpumem.baselines.update import Changes, update
 from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.data.results import Result, Results
 from pytest_gpumem.data.sizes import Allowance, parse_size
+from pytest_gpumem.fit import command as fit
 from pytest_gpumem.measure.environment import own_version
 from pytest_gpumem.report import (
     Kind,
@@ -145,6 +146,12 @@ def _parser() -> argparse.ArgumentParser:
         type=_argument(parse_size),
         metavar="SIZE",
         help="how much tensor data is really computed",
+    )
+
+    fitting = add("fit", _fit, "say what a model needs on simulated cards, and whether it fits")
+    fit.add_arguments(fitting)
+    fitting.add_argument(
+        "--csv", nargs="?", const=_STDOUT, metavar="PATH", help="write csv; by default to stdout"
     )
 
     doctor = add("doctor", _doctor, "test the plugin's assumptions on this machine's first GPU")
@@ -342,6 +349,22 @@ def _simulate(options: argparse.Namespace) -> int:
         return exec_simulated(options.gpu, options.command, value_limit=options.value_limit)
     except SimulatorError as error:
         raise _Refused(error) from None
+
+
+def _fit(options: argparse.Namespace) -> int:
+    from pytest_gpumem.simulator import SimulatorError
+
+    _require_linux()
+    if options.csv not in (None, _STDOUT):
+        check_destination("csv", Path(options.csv).expanduser(), {})
+    try:
+        answers = fit.ask(options)
+    except (SimulatorError, ValueError, OSError, ImportError) as error:
+        raise _Refused(error) from None
+    except KeyboardInterrupt:
+        raise _Refused("interrupted") from None
+    _write(options, {"csv": partial(fit.as_csv, answers)}, partial(fit.as_text, answers), [])
+    return ERROR if all(answer.fits is None for answer in answers) else 0
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -83,7 +83,7 @@ class Run:
 
 
 class Lab:
-    def __init__(self, folder: Path, environ: Mapping[str, str], card: Path | None) -> None:
+    def __init__(self, folder: Path, environ: Mapping[str, str], card: Path | str | None) -> None:
         self.folder = folder
         self.deadline = math.inf  # by time.monotonic()
         self.patience = PATIENCE
@@ -170,8 +170,10 @@ class Lab:
 
 
 @contextlib.contextmanager
-def open_lab(environ: Mapping[str, str] = os.environ, card: Path | None = None) -> Iterator[Lab]:
-    """A lab on the first GPU that `environ` leads to, or on a simulation of the `card` file."""
+def open_lab(
+    environ: Mapping[str, str] = os.environ, card: Path | str | None = None
+) -> Iterator[Lab]:
+    """A lab on the first GPU that `environ` leads to, or on a simulation of `card`."""
     with tempfile.TemporaryDirectory(prefix="gpumem-lab-") as name:
         folder = Path(name).resolve()
         (folder / "pytest.ini").write_text(_INI)

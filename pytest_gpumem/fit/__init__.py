@@ -1,0 +1,1 @@
+"""`pytest-gpumem fit`: what a model needs on simulated cards, with no test written."""
