@@ -12,6 +12,7 @@ from quick import once
 from support import GiB, MiB, checks_failed, phase
 
 from pytest_gpumem import models, simulator
+from pytest_gpumem.report import overview
 
 ROOT = Path(__file__).parents[2]
 # `make demo` gates the one example that needs a download.
@@ -149,3 +150,11 @@ def test_each_pair_is_gated_and_its_weights_are_as_estimated(tests, model, quant
     assert [p["name"] for p in test["phases"] if p["baseline"]] == ["load", "prefill", "decode"]
     estimate = models.weight_bytes(model, quant)
     assert estimate == pytest.approx(phase(test, "load")["residual"], rel=0.01)
+
+
+def test_the_reports_grid_has_each_cell_of_the_matrix(run):
+    cells = [test for test in run["tests"] if test["path"].endswith("test_matrix.py")]
+    assert all(test["gated"] and test["baseline"] for test in cells)
+    grid = overview.model_grid(cells)
+    assert grid.quants == ["bf16", "nf4", "torchao-int4", "w4a16"]
+    assert [sorted(row) for row in grid.rows.values()] == [grid.quants] * 3
