@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
@@ -60,8 +61,10 @@ def load(card: Card, count: int) -> None:
     aliases = build.aliases(found)
     _check_not_loaded([Path(alias).name for alias in aliases])
     built = build.built(found)
-    if cute := build.cute_runtime(built, found):
-        environment.use_cute_runtime(cute)
+    # Few programs need this. Without it, such kernels are refused by name as they load.
+    with contextlib.suppress(OSError, SimulatorError):
+        if cute := build.cute_runtime(built, found):
+            environment.use_cute_runtime(cute)
     set_variable = patches.SIMULATED_ENVIRONMENT.set_variable
     if os.environ.get(MACHINE_VARIABLE) != (machine := _describe(card, count)):
         set_variable(LEDGER_VARIABLE, None)  # an ancestor's, for other cards
