@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import textwrap
 from importlib.metadata import version
@@ -131,3 +132,9 @@ def figures(section, *names):
 def codes(run):
     """What each test or row with a breach failed for."""
     return {name: [f["code"] for f in run.tests[name]["failures"]] for name in failed(run)}
+
+
+def without_gaps(baselines):
+    """A test reserves less where it finds gaps beside what earlier tests in its process left."""
+    keys = rb'"(reserved|reserved_residual)": \d+, |"found": {[^}]*}, '
+    return {name: re.sub(keys, b"", data) for name, data in baselines.items()}

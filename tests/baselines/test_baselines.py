@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import MiB, checks_failed, fresh_gpu
+from support import MiB, checks_failed, fresh_gpu, without_gaps
 
 from pytest_gpumem import cli
 from pytest_gpumem.data.results import notes_with_code
@@ -244,7 +244,7 @@ def test_strict_fails_a_skip_for_want_of_gpus(suite):
 
 def test_workers_record_and_gate_as_a_plain_run_does(recorded, monkeypatch):
     assert recorded.run(UPDATE, "-n", "2", "--gpumem-baselines=by-workers").ret == 0
-    assert recorded.baselines("by-workers") == recorded.baselines()
+    assert without_gaps(recorded.baselines("by-workers")) == without_gaps(recorded.baselines())
     monkeypatch.setenv("PEAK", "200")
     recorded.run("-n", "1").assert_outcomes(failed=2)
 

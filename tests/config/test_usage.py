@@ -127,7 +127,7 @@ def test_ini_keys_apply_and_the_command_line_wins(suite):
     suite.write("def test_unmarked(): alloc(1)")
     assert suite.run("--gpumem-update-baselines").tests["test_unmarked"]["peak"] == MiB
     suite.run("--gpumem-update-baselines", "--gpumem-baselines=typed")
-    assert suite.baselines("from-ini") == suite.baselines("typed") != {}
+    assert without_gaps(suite.baselines("from-ini")) == without_gaps(suite.baselines("typed")) != {}
     assert suite.run("-o", "gpumem_all=false", "--gpumem-baselines=none").tests == {}
 
 

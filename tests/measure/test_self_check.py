@@ -36,10 +36,11 @@ def test_todays_torch_passes_the_check_and_pays_nothing_for_it(suite):
         AT_IMPORT = torch.cuda.max_memory_allocated()  # earlier tests may have left something
 
         def test_it(gpumem):
-            held = torch.cuda.memory_allocated()
             with gpumem.phase("first"):
-                alloc(3)
-            assert torch.cuda.max_memory_allocated() == max(AT_IMPORT, held + 3 * MiB)
+                tensor = alloc(3)
+                held = torch.cuda.memory_allocated()  # its block may be a little larger
+                del tensor
+            assert torch.cuda.max_memory_allocated() == max(AT_IMPORT, held)
             with gpumem.phase("second"):
                 pass
     """)

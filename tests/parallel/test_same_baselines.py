@@ -1,12 +1,11 @@
 """However a suite is spread over processes and cards, it records the same bytes."""
 
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import checks_failed
+from support import checks_failed, without_gaps
 
 SUITE = """
 pytestmark = pytest.mark.gpumem(isolate="ISOLATE" in os.environ)
@@ -69,13 +68,7 @@ def recorded(run_once):
 def test_the_same_bytes(recorded, project, cards, options, env):
     run = project.write(SUITE).run(UPDATE, *options, gpu=f"a100-40gb:{cards}", **env)
     assert run.counts == "9 passed"
-    assert without_gaps(project) == without_gaps(recorded)
-
-
-def without_gaps(project):
-    """A test reserves less where it finds gaps beside what its worker's earlier tests have left."""
-    keys = rb'"(reserved|reserved_residual)": \d+, |"found": {[^}]*}, '
-    return {name: re.sub(keys, b"", data) for name, data in project.baselines().items()}
+    assert without_gaps(project.baselines()) == without_gaps(recorded.baselines())
 
 
 def test_workers_change_no_baseline_that_one_process_recorded(recorded, project):

@@ -52,7 +52,7 @@ def test_overlapping_shards_give_the_baselines_of_one_run(suite, job):
     shards = job("1.json", "-k", "1 or 2-a"), job("2.json", "-k", "2", "--gpumem-strict")
     assert cli.main(["accept", *shards]) == 0
     assert len(suite.baselines()) == 3
-    assert suite.baselines() == suite.baselines("whole")
+    assert without_gaps(suite.baselines()) == without_gaps(suite.baselines("whole"))
 
 
 def test_conflicting_shards_are_named_and_change_nothing(suite, job, monkeypatch, capsys):
