@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from support import MiB, checks_failed
+from support import MiB, checks_failed, without_gaps
 
 USAGE_ERROR = pytest.ExitCode.USAGE_ERROR
 

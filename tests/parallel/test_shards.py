@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+from support import without_gaps
 
 from pytest_gpumem import cli
 

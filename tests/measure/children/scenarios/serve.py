@@ -30,6 +30,7 @@ class Engine:
     def profile_and_fill(self, prompt_logprobs):
         """As vLLM: whatever the profile run does not need becomes the cache."""
         self.cache = None
+        torch.cuda.empty_cache()  # or a kept workspace could land in that block, and pin it
         self.prefill(1, False)  # so that the cuBLAS workspace is there already
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
