@@ -15,11 +15,15 @@ from pytest_gpumem.hardware.recording import read_recording
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture
-def project(suite):
-    shutil.copytree(FORMATS / "project-2", suite.path, dirs_exist_ok=True)
+def stored_project(suite, name):
+    shutil.copytree(FORMATS / name, suite.path, dirs_exist_ok=True)
     (suite.path / "suite.txt").rename(suite.path / "test_it.py")
     return suite
+
+
+@pytest.fixture
+def project(suite):
+    return stored_project(suite, "project-2")
 
 
 @pytest.mark.simulated
@@ -79,9 +83,7 @@ def test_a_recording_of_format_1_opens_whole():
 @pytest.fixture
 def first_rules(suite):
     """Commit 4ad50db recorded these, before teardowns and the four wide figures were gated."""
-    shutil.copytree(FORMATS / "project-3", suite.path, dirs_exist_ok=True)
-    (suite.path / "suite.txt").rename(suite.path / "test_it.py")
-    return suite
+    return stored_project(suite, "project-3")
 
 
 @pytest.mark.simulated

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from pytest_gpumem.baselines.entries import OF_TEARDOWN, Entry, entry_of, repeatable_sizes
-from pytest_gpumem.baselines.renames import find_predecessors
+from pytest_gpumem.baselines.renames import Predecessor, find_predecessors
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.suite import CollectedTests
 from pytest_gpumem.data.figures import allowed_change
@@ -38,19 +38,26 @@ def outgrown(
             if len(heirs) > len(rivals):  # a test was split, so an old one may have two heirs
                 continue
             ran = {heir: tests[heir] for heir in heirs if heir in tests}
-            for with_fixtures in (False, True):
-                old = {
-                    each.name: max(_peak(e, with_fixtures) for e in each.entries.values())
-                    for each in rivals
-                }
-                new = {name: _peak(_comparable(test), with_fixtures) for name, test in ran.items()}
-                old, new = (
-                    dict(sorted(side.items(), key=lambda each: -each[1])) for side in (old, new)
-                )
-                pairs = zip(old.values(), new.items(), strict=False)
-                if any(now - then > _allowed(tests[name], then) for then, (name, now) in pairs):
-                    yield old, new
-                    break
+            if grown := _grown(rivals, ran):
+                yield grown
+
+
+def _grown(rivals: list[Predecessor], heirs: dict[str, Result]) -> tuple[Peaks, Peaks] | None:
+    """By the tests' own peaks, or else together with their fixtures'."""
+    entries = {name: _comparable(test) for name, test in heirs.items()}
+    for with_fixtures in (False, True):
+        old = _highest_first(
+            {r.name: max(_peak(e, with_fixtures) for e in r.entries.values()) for r in rivals}
+        )
+        new = _highest_first({name: _peak(e, with_fixtures) for name, e in entries.items()})
+        pairs = zip(old.values(), new.items(), strict=False)
+        if any(now - then > _allowed(heirs[name], then) for then, (name, now) in pairs):
+            return old, new
+    return None
+
+
+def _highest_first(peaks: Peaks) -> Peaks:
+    return dict(sorted(peaks.items(), key=lambda each: -each[1]))
 
 
 def _comparable(test: Result) -> Entry:

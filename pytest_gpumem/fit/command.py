@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -42,8 +41,9 @@ def ask(options: argparse.Namespace) -> list[Answer]:
     from pytest_gpumem.models.quants import check_quant
     from pytest_gpumem.simulator.catalogue import parse_spec
 
-    for quant, gpu in itertools.product(options.quant, options.gpu):
+    for quant in options.quant:
         check_quant(quant)
+    for gpu in options.gpu:
         parse_spec(gpu)
     require("transformers", "accelerate", purpose="pytest-gpumem fit")
     model: Any = options.model

@@ -236,8 +236,11 @@ class Runner:
             attempt.borrowers = state.borrowers()
         judgement = judge(attempt, baseline, self._judging.policy, run.preview)
         self._look_for_who_starved_it(run)
-        is_whole = attempt.completed and not attempt.why_not_measured
-        if is_whole and attempt.test.wants_baseline and (gpu := baseline.filing.gpu):
+        if (
+            attempt.is_measured_whole
+            and attempt.test.wants_baseline
+            and (gpu := baseline.filing.gpu)
+        ):
             for fixture in run.fixtures:
                 fixture.users.append((attempt.identity.nodeid, gpu))
                 if baseline.entries or not (fixture.answerable and fixture.answerable[1].entries):

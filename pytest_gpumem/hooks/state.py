@@ -81,7 +81,7 @@ class State:
 
     def tally_release(self, teardown: Measurement, blocks: list[Block]) -> None:
         """Of the setup's `blocks`. pytest still has the fixture's value, so one may be alive."""
-        held = self.holders_of(alive) if (alive := [b for b in blocks if b.alive]) else {}
+        held = self.holders_of([block for block in blocks if block.alive])
         released, still_held = Counter[str](), Counter[str]()
         for block in blocks:
             (still_held if block in held else released)[block.name] += block.size

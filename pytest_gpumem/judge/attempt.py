@@ -62,6 +62,10 @@ class Attempt:
         return [self.test, *self.phases, *self.fixtures]
 
     @property
+    def is_measured_whole(self) -> bool:
+        return self.completed and not self.why_not_measured
+
+    @property
     def completed(self) -> bool:
         """A test that stopped early has figures, but they fall short of what its work needs."""
         return self.ran_to_end and self.own_outcome == "passed"

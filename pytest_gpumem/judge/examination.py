@@ -69,15 +69,14 @@ def examine(
     earlier: Examination | None = None,
 ) -> Examination:
     """Sections that the `earlier` examination settled are not examined again."""
-    is_whole = attempt.completed and not attempt.why_not_measured
-    entry = entry_for(baseline, policy) if is_whole else None
+    entry = entry_for(baseline, policy) if attempt.is_measured_whole else None
     examiner = Examiner(attempt, baseline, policy, {} if entry is None else entry, torn_down)
     settled = earlier and earlier.final and earlier.entry is entry and not examiner.has_state
     known = dict(earlier.sections) if earlier and settled else {}
     known.pop(WHOLE_TEST, None)
     sections = {}
     for section in attempt.sections:
-        if section is attempt.test and not is_whole:
+        if section is attempt.test and not attempt.is_measured_whole:
             continue
         sections[section.id] = known.get(section.id) or examiner.examine(section)
     return Examination(entry, sections, final=not examiner.must_wait)

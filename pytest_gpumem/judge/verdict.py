@@ -187,7 +187,7 @@ def _skipped_for_room(attempt: Attempt, baseline: Baseline, policy: Policy) -> F
 
 
 def _what_did_not_run(attempt: Attempt, examination: Examination) -> Iterator[Findings]:
-    if attempt.why_not_measured or not attempt.completed:
+    if not attempt.is_measured_whole:
         return
     for name in attempt.unentered_phases:
         cause = Note("never_entered", name=name)

@@ -114,7 +114,7 @@ def load(
         name = name_of(quant, precision)
         keeps_fp16 = getattr(precision.quantization, "llm_int8_has_fp16_weight", False)  # as asked
         if not (allow_fallback or keeps_fp16):
-            audit.require_quantized(loaded, name, expected if precision.shipped else None)
+            audit.require_quantized(loaded, name, expected)
         audit.report(loaded, name, count)
         if precision.shipped:
             audit.watch_first_pass(loaded, name)
@@ -127,8 +127,8 @@ def _load_hollow(
     skeleton: PreTrainedModel,
     model_class: Any,
     options: dict[str, Any],
-) -> tuple[PreTrainedModel, Counter[str]]:
-    """Also returns the weights that are unquantized in its checkpoint."""
+) -> tuple[PreTrainedModel, Counter[str] | None]:
+    """Also returns the weights that a shipped format leaves unquantized in its checkpoint."""
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpumem-hollow-"))
         saved = hollow.write(config, precision._replace(quantization=None), skeleton, Path(folder))
@@ -136,7 +136,7 @@ def _load_hollow(
         if "disk" in getattr(model, "hf_device_map", {}).values():
             # Offloaded layers read the checkpoint at every pass.
             weakref.finalize(model, cleanup.pop_all().close)
-    return model, audit.unquantized(saved.items())
+    return model, audit.unquantized(saved.items()) if precision.shipped else None
 
 
 def _require_gpu(device_map: Any) -> None:

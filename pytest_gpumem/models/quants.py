@@ -156,10 +156,9 @@ def hollow_precision(config: PreTrainedConfig, quant: QuantSpec, dtype: DtypeSpe
 def name_of(quant: QuantSpec, precision: Precision) -> str:
     if isinstance(quant, str) and quant != "none":
         return quant
-    fields = precision.shipped or {
-        "quant_method": getattr(precision.quantization, "quant_method", "")
-    }
-    return shipped.name_of(fields) if precision.shipped else shipped.method_of(fields)
+    if precision.shipped:
+        return shipped.name_of(precision.shipped)
+    return shipped.method_of({"quant_method": getattr(precision.quantization, "quant_method", "")})
 
 
 def is_bitsandbytes(quantization: QuantizationConfigMixin | None) -> bool:

@@ -149,11 +149,10 @@ def align(rows: list[Row]) -> list[str]:
 
 
 def snapshot_lines(tests: list[Result]) -> list[str]:
-    paths = [PurePath(fields["path"]) for fields in _snapshots(tests).values()]
-    if len(paths) < 2:
-        return [f"note: snapshot {_VIEWER}: {path}" for path in paths]
-    where = some_of(sorted({str(path.parent) for path in paths}))
-    return [f"note: {len(paths)} snapshots {_VIEWER} are in {where}; -v lists them"]
+    if len(snapshots := _snapshots(tests)) < 2:
+        return [f"note: {text}" for text in snapshots]
+    where = some_of(sorted({str(PurePath(each["path"]).parent) for each in snapshots.values()}))
+    return [f"note: {len(snapshots)} snapshots {_VIEWER} are in {where}; -v lists them"]
 
 
 def _snapshots(tests: list[Result]) -> dict[str, Any]:
