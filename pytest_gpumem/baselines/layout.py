@@ -15,6 +15,9 @@ _MAX_NAME_LENGTH = 120
 # All but plain characters; hyphens that could be read as part of a "--"; dots that would hide
 # the folder, leave it, or be dropped by Windows.
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+/-]|(?<=[-/])-|-(?=[-/])|^\.|\.\Z")
+_LINE = re.compile(rb'(?=.*"test"\s*:)(?=.*"section"\s*:)(?=.*"(gpus|residual)"\s*:)', re.DOTALL)
+_OLDER_FILE = re.compile(rb'"tests"\s*:\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\{\s*"\d+ gpu')
+ENOUGH_TO_TELL: Final = 8192
 
 
 class Key(NamedTuple):
@@ -29,6 +32,13 @@ class Key(NamedTuple):
 def file_of(nodeid: str, model: str | None, quant: str | None, gpu: str) -> str:
     """With no suffix. It is relative to the baselines folder, and never outside it."""
     return _file_of(model, None if model else module_of(nodeid), quant or "none", gpu)
+
+
+def looks_like_baselines(data: bytes) -> bool:
+    """Of any format, even if damaged. It looks at `ENOUGH_TO_TELL` bytes."""
+    start = data[:ENOUGH_TO_TELL].replace(b"\0", b"")  # UTF-16 has one beside each letter
+    is_results = re.search(rb'"tests"\s*:\s*\[', start)
+    return not is_results and bool(_LINE.match(start) or _OLDER_FILE.search(start))
 
 
 def file_at(path: str) -> str:

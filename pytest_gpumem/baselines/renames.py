@@ -98,7 +98,7 @@ def find_renames(
             if not recorded:
                 heirs.setdefault(gpu, []).append(_Test(key, entry, owner))
             elif key.cards in recorded:
-                found.pairs += _of_sections(recorded[key.cards], entry, owner)
+                found.pairs += renamed_sections(recorded[key.cards], entry, owner)
     for gpu, ran in heirs.items():
         _of_tests(store.tests_on(gpu), gpu, ran, collected, pruning, found)
     return found
@@ -128,8 +128,8 @@ class _Pairing:
         waiting = collected.measured.keys() - {heir.key.nodeid for heir in known}
         self.heirs = known + _heirs(waiting if self.unused else (), recorded, gpu, collected)
         places = {nodeid: place for place, nodeid in enumerate(collected.measured)}
-        self.old_names = [_name(old.key, 0) for old in self.unused]
-        self.new_names = [_name(heir.key, places.get(heir.key.nodeid, 0)) for heir in self.heirs]
+        self.old_names = [name_of(old.key, 0) for old in self.unused]
+        self.new_names = [name_of(heir.key, places.get(heir.key.nodeid, 0)) for heir in self.heirs]
         pairs = sorted(pair_up(self.old_names, self.new_names), key=lambda pair: pair.new)
         self.pairs = list(filter(self._is_plausible, pairs))
 
@@ -172,7 +172,7 @@ def _of_tests(
             new = heir.key.nodeid
             names = _title(old, new), new if old.nodeid != new else f"under {_folder(heir.key)}"
             before = recorded[old[:2]].get(heir.key.cards) or unused[i].entry or {}
-            sections = list(_of_sections(before, heir.entry or {}, None))
+            sections = list(renamed_sections(before, heir.entry or {}, None))
             changes = differences(before, heir.entry or {})
             changes += [each for section in sections for each in section.differences]
             is_likely = likely and all(section.likely for section in sections)
@@ -199,14 +199,14 @@ def _is_in(source: str, new: Name, old: Name) -> bool:
     return next(words) - next(words) - {"none"} <= set(re.findall(r"[^\W_]+", source))
 
 
-def _name(key: Key, place: int) -> Name:
+def name_of(key: Key, place: int) -> Name:
     """A folder that is only named after the module says nothing more."""
     owner, quant, _ = key.file.split("/")
     is_by_module = file_of(key.nodeid, None, None, "_").startswith(f"{owner}/")
     return Name.of(key.nodeid, quant if is_by_module else f"{owner}/{quant}", place)
 
 
-def _of_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Iterator[Rename]:
+def renamed_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Iterator[Rename]:
     for kind, group in GROUPS.items():
         before, after = old.get(group, {}), new.get(group, {})
         gone, come = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpumem.baselines import lines
+from pytest_gpumem.baselines.git import git, top_of
 from pytest_gpumem.baselines.layout import OF_OLDER_FORMATS, OF_TRACES, SUFFIX, file_at
 from pytest_gpumem.baselines.merge import Conflict, merge
 from pytest_gpumem.baselines.migrate import migrate
@@ -36,15 +36,15 @@ class Resolution(NamedTuple):
 
 def resolve(among: Sequence[Path]) -> list[Resolution]:
     """Those at or under the given paths, or else all. One that cannot be resolved is left alone."""
-    top = Path(os.fsdecode(_git(Path.cwd(), "rev-parse", "--show-toplevel")).rstrip("\r\n"))
+    top = top_of(Path.cwd())
     unmerged: dict[Path, dict[str, Versions]] = {}  # by file and suffix
-    for line in os.fsdecode(_git(top, "ls-files", "--unmerged", "-z")).split("\0")[:-1]:
+    for line in os.fsdecode(git(top, "ls-files", "--unmerged", "-z")).split("\0")[:-1]:
         facts, _, path = line.partition("\t")
         is_chosen = not among or any((top / path).is_relative_to(p.resolve()) for p in among)
         if is_chosen and (file := file_at(path)) != path:
             _, blob, stage = facts.split()
             # With the filters, such as Git LFS's, that a checkout would apply.
-            data = _git(top, "cat-file", "--filters", f"--path={path}", blob)
+            data = git(top, "cat-file", "--filters", f"--path={path}", blob)
             unmerged.setdefault(top / file, {}).setdefault(path[len(file) :], {})[int(stage)] = data
     for given in among:  # one side may have deleted it
         if not given.exists() and Path(file_at(str(given.resolve()))) not in unmerged:
@@ -92,16 +92,5 @@ def _resolve(top: Path, stem: Path, unmerged: dict[str, Versions]) -> Resolution
             lines.add_traces(document, parse(OF_TRACES, data, ""))
     write(paths[SUFFIX], document)
     write(paths[OF_OLDER_FORMATS], {})
-    _git(top, "update-index", "--add", "--remove", "--", *map(str, paths.values()))
+    git(top, "update-index", "--add", "--remove", "--", *map(str, paths.values()))
     return Resolution(paths[SUFFIX], len(document), conflicts)
-
-
-def _git(folder: Path, *words: str) -> bytes:
-    try:
-        done = subprocess.run(["git", *words], cwd=folder, capture_output=True)
-    except OSError as error:
-        raise BaselineError(f"git cannot be run: {error.strerror}") from None
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise BaselineError(f"git {words[0]} says: {said}")
-    return done.stdout

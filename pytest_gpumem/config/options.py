@@ -41,7 +41,15 @@ _FLAGS = {
 }
 _VALUES: dict[str, tuple[str, str]] = {
     "baselines": ("DIR", "Where baselines are kept, relative to the project (baselines)."),
-    "simulate": ("GPU[:N]", "Run on N simulated GPUs, such as a100-40gb:8; 'off' for real ones."),
+    "simulate": (
+        "GPU[:N]",
+        "Run on N simulated GPUs, such as a100-40gb:8. With 'auto:' in front, only where there is "
+        "no real one and simulation works. 'off' undoes it.",
+    ),
+    "against": (
+        "GPU",
+        "Gate on the baselines of that card, and never write them; 'off' undoes it.",
+    ),
     "value-limit": ("SIZE", "How much tensor data the simulator really computes."),
     **{str(kind): ("PATH", f"Write the results as {name}.") for kind, name in _REPORTS.items()},
 }
@@ -66,6 +74,8 @@ class Settings:
     root: Path
     baselines: Path
     """As the user gave it. `Stores` works out what it is relative to."""
+    against: str | None
+    """The card whose baselines are compared, if not the run's own."""
     update_baselines: bool
     prune_baselines: bool
     prune_cases: bool
@@ -128,6 +138,7 @@ def read_settings(config: pytest.Config) -> Settings:
     return Settings(
         root=config.rootpath,
         baselines=Path(folder),
+        against=_against(config),
         update_baselines=config.option.gpumem_update_baselines,
         prune_baselines=config.option.gpumem_prune_baselines or config.option.gpumem_prune_cases,
         prune_cases=config.option.gpumem_prune_cases,
@@ -152,8 +163,22 @@ def read_settings(config: pytest.Config) -> Settings:
     )
 
 
+def _against(config: pytest.Config) -> str | None:
+    """A run that records does so for its own card, whatever the ini file says."""
+    card = _value(config, config.option, "against", str.strip)
+    if not card or card.lower() == "off":
+        return None
+    changing = [name for name in _ONE_OFF_FLAGS if getattr(config.option, _key(name))]
+    if changing and config.option.gpumem_against:
+        raise pytest.UsageError(
+            f"--gpumem-against never writes that card's baselines, so it cannot go with "
+            f"--gpumem-{changing[0]}; leave one of them out"
+        )
+    return None if changing else card
+
+
 def _to_repeat(config: pytest.Config) -> Iterator[str]:
-    for name in ("all", "baselines", "value-limit"):
+    for name in ("all", "baselines", "against", "value-limit"):
         if value := getattr(config.option, _key(name)):
             yield f"--gpumem-{name}" if value is True else f"--gpumem-{name}={value}"
     if config.option.inifilename:

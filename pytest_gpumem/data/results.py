@@ -219,6 +219,7 @@ class Result(SectionData):
     model: str | None
     quant: str | None
     gpu: str | None  # the stem of its baseline file, such as "nvidia-a10g-simulated"
+    against: str | None  # the other card whose baselines it was held to, by --gpumem-against
     gpus_used: int
     world_size: int | None  # of a test that plays one rank
     environment: dict[str, str]  # library versions and allocator settings where it ran
@@ -236,7 +237,23 @@ class Result(SectionData):
     hints: list[str]
 
 
-class Results(TypedDict):
+class UnusedData(TypedDict):
+    """A recorded test that pruning would drop."""
+
+    project: str
+    file: str  # in the project's baselines folder, with no suffix
+    baseline_id: str
+
+
+class RunData(TypedDict, total=False):
+    """What is known of the run as a whole. Older files have none of it."""
+
+    exit_status: int | None  # pytest's
+    errors: list[str]  # why the run failed, beyond its tests' own failures
+    unused: list[UnusedData]
+
+
+class Results(RunData):
     format: int
     environment: dict[str, Any]
     tests: list[Result]
@@ -246,6 +263,11 @@ def size_of(figures: object, name: str) -> int | None:
     """The figure `name` of a section, a device or a baseline, for code that loops over them."""
     size: int | None = figures.get(name)  # type: ignore[attr-defined]
     return size
+
+
+def card_compared(test: Result) -> str | None:
+    """The card whose baselines `test` was held to."""
+    return test["against"] or test["gpu"]
 
 
 def with_notes(

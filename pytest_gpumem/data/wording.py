@@ -155,6 +155,7 @@ _BASELINES = {
     "built_for_another": "built {blocks}, which another's baseline accounts for",
     "not_compared": "{subject} was not compared: it built state that another's baseline "
     "accounts for",
+    "unmodelled": "{figures} not compared with {card}: {reason}",
     "renamed": "likely renamed: {old} -> {new}: {figures}",
     "perhaps_renamed": "perhaps renamed: {old} -> {new}: {figures}",
     "renamed_and_grew": "GREW, {rename}",
@@ -235,6 +236,7 @@ _HINTS = {
     "that are gone: {old}",
     "held_to_no_use": "{section} took no GPU memory when this test was recorded",
     "recorded_elsewhere": "since the baseline was recorded, {changes}",
+    "held_to_other_card": "it is held to the baselines of {card}, so record any change on that card",
     "in_no_baseline": "no baseline has {blocks}",
     "built_first": "it was the first to need {blocks}; if building that explains the rise, record "
     "this test alone too, or build it in a session fixture",

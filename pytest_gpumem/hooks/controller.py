@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import platform
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -16,19 +15,19 @@ from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.update import Changes
 from pytest_gpumem.config.options import Settings
 from pytest_gpumem.config.stores import Stores
-from pytest_gpumem.data import results
 from pytest_gpumem.data.results import Result, Results
+from pytest_gpumem.hooks import reporting, simulating
+from pytest_gpumem.hooks.gathered import Gathered, in_order
 from pytest_gpumem.hooks.left_behind import ROWS
 from pytest_gpumem.hooks.outcomes import Outcomes
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.hooks.teardowns import TEARDOWNS
-from pytest_gpumem.hooks.upkeep import Upkeep
+from pytest_gpumem.hooks.upkeep import Upkeep, project_name
 from pytest_gpumem.judge.teardown import TeardownData, with_teardown
-from pytest_gpumem.measure.environment import own_version
-from pytest_gpumem.report import ReportError, digest, overview, terminal, write_report
-from pytest_gpumem.report.annotations import github_annotations
+from pytest_gpumem.report import digest, overview, terminal
+from pytest_gpumem.report.annotations import github_annotations, run_annotation
 from pytest_gpumem.report.junit import junit_properties
-from pytest_gpumem.report.markup import one_line
+from pytest_gpumem.report.markup import log_line
 from pytest_gpumem.report.upkeep import change_lines
 
 
@@ -40,8 +39,10 @@ class Controller:
         self._config = config
         self._settings = settings
         self._survey = survey
-        self._results: dict[tuple[str, str], Result] = {}
-        """The last attempt of each test, by its id and card."""
+        self._results = Gathered()
+        self._run: Results | None = None
+        """What the reports are to hold, if any are to be written."""
+        self._why_failed: list[str] = []
         self._remark: tuple[str, str] | None = None
         """For pytest's own last line: some text, and its colour."""
         self._outcomes = Outcomes(config)
@@ -52,7 +53,7 @@ class Controller:
         self._errors: list[str] = []
 
     def add_result(self, result: Result) -> None:
-        self._results[result["nodeid"], result["gpu"] or ""] = result
+        self._results.add(result)
 
     def add_error(self, error: str) -> None:
         """Fail the run, and say why in the summary."""
@@ -66,14 +67,17 @@ class Controller:
     # Before JUnit's own hook. Not in the test's process, since a fault can yet change the result.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        worker = report.node.gateway.id if hasattr(report, "node") else ""
+        # Each worker imports every module, but only under --dist=each does it run every test.
+        runner = worker if self._config.getoption("dist", "no") == "each" else ""
         if result := getattr(report, "gpumem", None):
-            self.add_result(result)
+            self._results.add(result, runner)
             if getattr(self._config.option, "xmlpath", None):
                 report.user_properties = [*report.user_properties, *junit_properties(result)]
         for row in getattr(report, ROWS, ()):
-            self.add_result(row)
+            self._results.add(row, worker)
         for teardown in getattr(report, TEARDOWNS, ()):
-            self._add_teardown(teardown, is_shown=report.failed and teardown["was_raised"])
+            self._add_teardown(teardown, runner, is_shown=report.failed and teardown["was_raised"])
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         """For a test that the plugin itself runs again."""
@@ -91,24 +95,28 @@ class Controller:
         self._survey.merge(getattr(node, "workeroutput", {}).get("gpumem_survey"))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        tests = self._tests()
+        tests = self._results.tests()
         if self._survey.usage_errors:
             self._errors += self._survey.usage_errors
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
             return
         refusal = self._survey.why_incomplete(session) if self._settings.prune_baselines else None
         upkeeps = self._upkeeps(tests, pruning=self._settings.prune_baselines and not refusal)
-        tests = _in_order(test for upkeep in upkeeps for test in upkeep.noted_tests())
+        tests = in_order(test for upkeep in upkeeps for test in upkeep.noted_tests())
         is_verbose = self._config.getoption("verbose", 0) > 0  # absent with -p no:terminal
         for upkeep in upkeeps:
             grown, others = upkeep.messages(is_verbose)
-            self._warnings += map(one_line, grown)
-            self._messages += map(one_line, others)
+            self._warnings += grown
+            self._messages += others
         for result in tests:
             self._config.hook.pytest_gpumem_result(config=self._config, result=result)
         self._change_baselines(tests, upkeeps, refusal)
         if not (self._only_looked() or session.exitstatus == pytest.ExitCode.USAGE_ERROR):
-            self._write_reports(tests, upkeeps[0].checkout.facts(tests))
+            if reports := self._settings.reports:
+                top, facts = self._stores.projects.top, upkeeps[0].checkout.facts(tests)
+                unused = [key for each in upkeeps if "json" in reports for key in each.unused(top)]
+                self._run = reporting.saved_run(tests, facts, unused, self._settings.root)
+            self._say_what_stood_in(tests)
             is_strict = self._settings.strict and not self._settings.report_only
             self._say_if_nothing_was_gated(tests, is_strict)
             self._say_what_was_not_gated(tests, upkeeps)
@@ -120,19 +128,22 @@ class Controller:
                 (self._messages if self._settings.report_only else self._errors).extend(grown)
                 self._messages += [*messages, *upkeep.missing_libraries()]
                 (self._errors if is_strict else self._messages).extend(upkeep.to_record_again())
-        if self._errors and session.exitstatus in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.NO_TESTS_COLLECTED,
-        ):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-            is_explained = self._remark and all(test["peak"] is None for test in tests)
-            self._remark = self._remark if is_explained else ("gpumem failed the run", "red")
+        self._fail_for_errors(session)
+
+    # The innermost wrapper: after every other plugin has had its say on the exit status and JUnit's
+    # file is written, and before the summary is printed.
+    @pytest.hookimpl(specname="pytest_sessionfinish", wrapper=True, trylast=True)
+    def pytest_sessionfinish_last(self, session: pytest.Session) -> Generator[None, None, None]:
+        try:
+            yield
+        finally:
+            self._write_reports(session)
 
     # Innermost, so that its place in the summary does not depend on when it was registered.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         yield
-        tests = self._tests()
+        tests = self._results.tests()
         if self._remark:
             _add_to_last_line(terminalreporter, *self._remark)
         if not (tests or self._warnings or self._messages or self._errors):
@@ -145,27 +156,25 @@ class Controller:
         else:
             lines = digest.summary_lines(tests, is_recording=self._settings.update_baselines)
         for line in lines:
-            terminalreporter.line(line)
+            terminalreporter.line(log_line(line))
         for warning in self._warnings:
-            terminalreporter.line(warning, yellow=True, bold=True)
+            terminalreporter.line(log_line(warning), yellow=True, bold=True)
         for message in self._messages:
-            terminalreporter.line(message)
-        for error in self._errors:
-            terminalreporter.line(f"ERROR: {error}", red=True, bold=True)
+            terminalreporter.line(log_line(message))
+        for line in (line for error in self._errors for line in f"ERROR: {error}".split("\n")):
+            terminalreporter.line(log_line(line), red=True, bold=True)
         if os.environ.get("GITHUB_ACTIONS") == "true":
-            for line in github_annotations(tests, self._settings.root):
+            # GitHub shows only the first ten.
+            commands = map(run_annotation, self._why_failed)
+            for line in (*commands, *github_annotations(tests, self._settings.root)):
                 terminalreporter.line(line)
         terminalreporter.line(f"gpumem: {terminal.counts(tests)}", bold=True)
 
-    def _tests(self) -> list[Result]:
-        """In an order that neither shuffling nor xdist can change."""
-        return _in_order(self._results.values())
-
-    def _add_teardown(self, teardown: TeardownData, is_shown: bool) -> None:
+    def _add_teardown(self, teardown: TeardownData, worker: str, is_shown: bool) -> None:
         fails = not self._settings.report_only
         for nodeid, gpu in dict.fromkeys(map(tuple, teardown["users"])):
-            if result := self._results.get((nodeid, gpu)):
-                self.add_result(with_teardown(result, teardown, fails))
+            if result := self._results.get(nodeid, gpu, worker):
+                self._results.add(with_teardown(result, teardown, fails), worker)
         if fails and not is_shown:
             user = teardown["answerable"][0]
             self._errors += [f"{user}: {failure['message']}" for failure in teardown["failures"]]
@@ -176,9 +185,8 @@ class Controller:
         by_store: dict[Store, list[Result]] = {self._stores.of(nodeid): [] for nodeid in nodeids}
         for test in tests:
             store = self._stores.of(test["nodeid"])
-            place = os.path.relpath(store.project.root, self._stores.projects.top)
             test["baseline_id"] = store.project.id_of(test["nodeid"])
-            test["project"] = place.replace(os.sep, "/")
+            test["project"] = project_name(store, self._stores.projects.top)
             by_store.setdefault(store, []).append(test)
         settings, survey = self._settings, self._survey
         return [
@@ -209,24 +217,39 @@ class Controller:
             changes.errors.append("no baseline was recorded, since nothing was measured")
         if refusal:
             changes.errors.append(f"--gpumem-prune-baselines refused: {refusal}")
-        self._messages += map(one_line, change_lines(changes))
+        self._messages += change_lines(changes)
         self._errors += changes.errors
 
-    def _write_reports(self, tests: list[Result], checkout: dict[str, list[str]]) -> None:
-        if not self._settings.reports:
-            return
-        document: Results = {
-            "format": results.FORMAT,
-            "environment": _environment(tests) | checkout,
-            "tests": tests,
-        }
-        for kind, path in self._settings.reports.items():
-            try:
-                write_report(kind, document, path)
-                is_inside = path.is_relative_to(here := self._settings.invocation_dir)
-                self._messages.append(f"wrote {path.relative_to(here) if is_inside else path}")
-            except ReportError as error:
-                self._errors.append(str(error))
+    def _fail_for_errors(self, session: pytest.Session) -> None:
+        if self._errors and session.exitstatus in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            is_explained = self._remark and all(t["peak"] is None for t in self._results.tests())
+            self._remark = self._remark if is_explained else ("gpumem failed the run", "red")
+
+    def _write_reports(self, session: pytest.Session) -> None:
+        if self._run:
+            status, here = int(session.exitstatus), self._settings.invocation_dir
+            paths, errors = reporting.write_reports(self._run, status, self._errors, self._settings)
+            for path in paths:
+                shown = path.relative_to(here) if path.is_relative_to(here) else path
+                self._messages.append(f"wrote {shown}")
+            self._errors += errors
+            self._fail_for_errors(session)
+        tests = self._results.tests()
+        # A run with no part for the plugin is left as it is, and so are pytest's own failures.
+        if self._errors or (tests and not session.testsfailed):
+            self._why_failed = reporting.why_it_failed(int(session.exitstatus), self._errors, tests)
+            reporting.add_to_junit(self._config, self._why_failed)
+
+    def _say_what_stood_in(self, tests: list[Result]) -> None:
+        why_not = self._config.stash.get(simulating.cannot_simulate_key, None)
+        if why_not and self._survey.has_tests_to_gate:
+            self._messages.append(f"no GPU was found, and none can be simulated: {why_not}")
+        if notice := overview.against_notice(tests):
+            self._messages.append(notice)
 
     def _say_what_was_not_gated(self, tests: list[Result], upkeeps: list[Upkeep]) -> None:
         if self._settings.report_only and tests:
@@ -288,19 +311,3 @@ def _add_to_last_line(reporter: Any, text: str, colour: str) -> None:
         return [*parts, remark], colour if main_colour == "green" else main_colour
 
     reporter.build_summary_stats_line = with_remark
-
-
-def _in_order(tests: Iterable[Result]) -> list[Result]:
-    return sorted(tests, key=lambda t: (t["path"], t["line"] or 0, t["nodeid"], t["gpu"] or ""))
-
-
-def _environment(tests: list[Result]) -> dict[str, Any]:
-    simulation = simulator.active()
-    return {
-        **next((test["environment"] for test in tests if test["environment"]), {}),
-        "python": platform.python_version(),
-        "pytest": pytest.__version__,
-        "pytest-gpumem": own_version(),
-        "gpus": overview.cards(tests),
-        "simulated": simulation.spec if simulation else None,
-    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import pytest
 
@@ -16,6 +17,7 @@ from pytest_gpumem.config.options import Settings
 from pytest_gpumem.config.stores import Stores
 from pytest_gpumem.data.secrets import without_secrets
 from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.hooks import against
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy, filing_of
 from pytest_gpumem.measure import environment
@@ -69,23 +71,31 @@ class Judging:
         if self._settings.update_baselines:
             return SharedState()
         gpu = gpu_name([cards.visible()[device].name], simulator.active() is not None)
-        return self._shared(self.stores.of(nodeid), gpu, bool(self._survey.selected))
+        return self._shared(
+            self.stores.of(nodeid), self._settings.against or gpu, bool(self._survey.selected)
+        )
 
-    def baseline_of(self, attempt: Attempt) -> Baseline:
+    def baseline_of(self, attempt: Attempt, simulator_notes: Iterable[str] = ()) -> Baseline:
         filing = filing_of(attempt, simulated=simulator.active() is not None)
         if not filing.gpu or self._settings.update_baselines:
             return Baseline(filing)
+        gpu, not_comparable = self._settings.against or filing.gpu, {}
+        if against.is_across_simulation(filing.gpu, gpu):
+            not_comparable = against.unmodelled_figures(attempt, simulator_notes)
+            not_comparable["non_torch"] = against.NON_TORCH_DIFFERS
+        if gpu != filing.gpu:
+            filing = filing._replace(against=gpu)
         nodeid, _, _, model, quant = attempt.identity
         store = self.stores.of(nodeid)
-        file, stored_id = store.project.place_of(nodeid, model, quant, filing.gpu)
+        file, stored_id = store.project.place_of(nodeid, model, quant, gpu)
         try:
             entries = store.entries(file, stored_id)
         except BaselineError as error:
             return Baseline(filing, damage=str(error))
         entries = {cards: self._with_local_names(e, attempt, store) for cards, e in entries.items()}
-        shared = self._shared(store, filing.gpu, bool(self._survey.selected))
+        shared = self._shared(store, gpu, bool(self._survey.selected))
         is_new = not entries and attempt.kind == "test" and self._survey.selected
-        former = self._predecessors(store, filing.gpu).get(stored_id, ()) if is_new else ()
+        former = self._predecessors(store, gpu).get(stored_id, ()) if is_new else ()
         return Baseline(
             filing,
             f"{store.folder.name}/{file}{SUFFIX}",
@@ -93,6 +103,7 @@ class Judging:
             shared=shared,
             predecessors=former,
             project_has_any=store.has_baselines,
+            not_comparable=not_comparable,
         )
 
     def was_imported_in_a_recording(self, path: str, gpu: str) -> bool:
@@ -100,7 +111,7 @@ class Judging:
         module = store.project.id_of(path)
         return any(
             not ("kind" in entry or has_older_rules(entry))
-            for (_, nodeid), entries in store.tests_on(gpu).items()
+            for (_, nodeid), entries in store.tests_on(self._settings.against or gpu).items()
             if module_of(nodeid) == module
             for entry in entries.values()
         )

@@ -219,7 +219,8 @@ class Runner:
 
     def _preview(self, run: _Run) -> Preview:
         attempt = run.recording.attempt
-        run.preview = preview(attempt, self._judging.baseline_of(attempt), self._judging.policy)
+        baseline = self._judging.baseline_of(attempt, events.since(run.checkpoint).notes)
+        run.preview = preview(attempt, baseline, self._judging.policy)
         run.announcer.examination = run.preview.examination
         self._look_for_who_starved_it(run)
         if attempt.completed and any(failure.figure for failure in run.preview.failures):
@@ -231,7 +232,7 @@ class Runner:
         simulated = events.since(run.checkpoint)
         for note in simulated.notes_with_places() if self._settings.trace else simulated.notes:
             run.recording.note(Note("simulator", text=note))
-        baseline = self._judging.baseline_of(attempt)
+        baseline = self._judging.baseline_of(attempt, simulated.notes)
         if state := self._instruments.state:
             attempt.borrowers = state.borrowers()
         judgement = judge(attempt, baseline, self._judging.policy, run.preview)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import cast
 
 from pytest_gpumem.baselines.checkout import Checkout
@@ -14,7 +16,7 @@ from pytest_gpumem.baselines.rivals import outgrown
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.update import Changes, update
 from pytest_gpumem.config.options import Settings
-from pytest_gpumem.data.results import Result
+from pytest_gpumem.data.results import Result, UnusedData, card_compared
 from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.judge.explain import environment_changes
@@ -33,7 +35,8 @@ class Upkeep:
         self._settings, self._store, self._survey = settings, store, survey
         self._pruning, self._collected = pruning, survey.collected_in(store)
         self.checkout = Checkout(survey.workers_paths | store.project.checkout.paths)
-        self._tests, self._stored = tests, list(map(self.checkout.portable_result, tests))
+        self._tests = tests
+        self._stored = [self.checkout.portable_result(t | {"gpu": card_compared(t)}) for t in tests]
         self._tolerance = cast("Allowance | None", settings.default_keywords.get("tolerance"))
         suspects = [t for t in self._stored if settings.update_baselines or _lacks_a_record(t)]
         self._renames = Renames()
@@ -47,7 +50,7 @@ class Upkeep:
         """Those of renamed work that grew, and the rest."""
         updating = self._settings.update_baselines
         grown, others = upkeep.rename_lines(self._renames, self._tolerance, everything)
-        cards = [] if updating else self._other_cards()
+        cards = [] if updating or self._settings.against else self._other_cards()
         advice = upkeep.rename_advice(self._renames, updating, self._pruning)
         damage = () if updating else self._store.damage.items()
         traces = [f"traces left out: {why}" for path, why in damage if path.endswith(OF_TRACES)]
@@ -55,16 +58,12 @@ class Upkeep:
 
     def change_baselines(self, ran_whole: set[str], changes: Changes) -> None:
         """`ran_whole` has the tests and files whose rows go if they no longer leave memory."""
-        ran, cards = set(map(self.stored_id, ran_whole)), overview.cards(self._tests)
+        ran, cards = set(map(self.stored_id, ran_whole)), overview.cards(self._stored)
 
         def is_unused(key: Key, entry: Entry) -> bool:
             if "kind" in entry and gpu_of(key.file) in cards and subject_of(key.nodeid) in ran:
                 return True
-            fate = self._collected.fate(key.file, key.nodeid, entry) if self._pruning else "in use"
-            is_renamed = (key.file.rpartition("/")[0], key.nodeid) in self._renames.replaced
-            return fate == "gone" or (
-                fate != "in use" and (is_renamed or self._settings.prune_cases)
-            )
+            return self._pruning and self._may_be_pruned(key.file, key.nodeid, entry)
 
         to_record = self._stored if self._settings.update_baselines else []
         if to_record or self._store.paths:
@@ -74,12 +73,28 @@ class Upkeep:
                 why for why in self._store.damage.values() if why not in changes.errors
             ]
 
+    def unused(self, top: Path) -> list[UnusedData]:
+        """What pruning would drop, on any card, as far as this run's paths reach."""
+        project, scope = self._store.project, self._survey.scope()
+        return [
+            {"project": project_name(self._store, top), "file": file, "baseline_id": nodeid}
+            for gpu in self._store.cards()
+            for (file, nodeid), entries in self._store.tests_on(gpu).items()
+            if self._may_be_pruned(file, nodeid, next(iter(entries.values())))
+            and scope.has(project.root / module_of(nodeid), nodeid)
+        ]
+
+    def _may_be_pruned(self, file: str, nodeid: str, entry: Entry) -> bool:
+        fate = self._collected.fate(file, nodeid, entry)
+        is_renamed = (file.rpartition("/")[0], nodeid) in self._renames.replaced
+        return fate == "gone" or (fate != "in use" and (is_renamed or self._settings.prune_cases))
+
     def stored_id(self, nodeid: str) -> str:
         return self.checkout.portable(self._store.project.id_of(nodeid))
 
     def recorded(self) -> set[str]:
         """Those of the collected tests that have a baseline on a card of this run's."""
-        tests = (test for gpu in overview.cards(self._tests) for test in self._store.tests_on(gpu))
+        tests = (test for gpu in overview.cards(self._stored) for test in self._store.tests_on(gpu))
         stored, suite = {nodeid for _, nodeid in tests}, self._survey.suite
         skipped = {self.stored_id(module): module for module in suite.skipped}
         in_skipped = (
@@ -95,7 +110,7 @@ class Upkeep:
         """The errors and the messages about recorded tests that this run did not collect."""
         settings, project, scope = self._settings, self._store.project, self._survey.scope()
         by_fate: defaultdict[str, set[str]] = defaultdict(set)
-        for gpu in () if self._pruning else overview.cards(self._tests):
+        for gpu in () if self._pruning else overview.cards(self._stored):
             for (file, nodeid), entries in self._store.tests_on(gpu).items():
                 fate = self._collected.fate(file, nodeid, next(iter(entries.values())))
                 if fate != "in use" and scope.has(project.root / module_of(nodeid), nodeid):
@@ -163,6 +178,10 @@ class Upkeep:
             specs = {gpu_name([catalogue.find_card(n).name], True): n for n in catalogue.names()}
             others = sorted({card for cards in tests.values() for card in cards})
             yield upkeep.other_cards(gpu, list(tests), {card: specs.get(card) for card in others})
+
+
+def project_name(store: Store, top: Path) -> str:
+    return os.path.relpath(store.project.root, top).replace(os.sep, "/")
 
 
 def _lacks_a_record(test: Result) -> bool:

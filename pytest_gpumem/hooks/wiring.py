@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from functools import partial
 
 import pytest
 
-from pytest_gpumem import parallel, simulator
+from pytest_gpumem import parallel
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.collection import members_key
 from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.config.stores import Stores
 from pytest_gpumem.data.log import log
+from pytest_gpumem.hooks import against, simulating
 from pytest_gpumem.hooks.controller import Controller
 from pytest_gpumem.hooks.instruments import Instruments
 from pytest_gpumem.hooks.judging import Judging
@@ -23,19 +25,12 @@ from pytest_gpumem.hooks.runner import Runner
 from pytest_gpumem.hooks.surroundings import FreshFixtures
 from pytest_gpumem.hooks.survey import Survey
 from pytest_gpumem.hooks.teardowns import Teardowns
-from pytest_gpumem.simulator import simulation
 
 
 def prepare_process(config: pytest.Config, simulate: str | None, value_limit: int | None) -> None:
     parallel.start_worker(config)
     if simulate is not None:
-        began_elsewhere = simulation.is_passed_on()
-        try:
-            simulator.activate(simulate, value_limit=value_limit)
-        except simulator.SimulatorError as error:
-            raise pytest.UsageError(f"--gpumem-simulate={simulate}: {error}") from None
-        if not began_elsewhere:
-            config.add_cleanup(simulation.withdraw)
+        simulating.start(config, simulate, value_limit)
 
 
 class Wiring:
@@ -44,6 +39,8 @@ class Wiring:
         self._is_worker = hasattr(config, "workerinput")
         self._survey = Survey(config)
         self._settings = parallel.with_controllers_flags(config.stash[settings_key], config)
+        if card := self._settings.against:
+            self._settings = dataclasses.replace(self._settings, against=against.card_named(card))
         config.stash[settings_key] = self._settings
         if self._settings.debug:
             config.add_cleanup(partial(log.setLevel, log.level))
@@ -74,6 +71,8 @@ class Wiring:
             for item in measured:
                 spec_of(item)
                 self._stores.require_inside_root(item)
+            if card := self._settings.against:
+                against.require_baselines(card, {self._stores.of(t.nodeid) for t in measured})
         except pytest.UsageError as error:
             if not self._is_worker:
                 raise

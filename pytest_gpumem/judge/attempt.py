@@ -86,6 +86,8 @@ class Filing(NamedTuple):
     gpu: str | None = None
     gpus_used: int = 0
     world_size: int | None = None
+    against: str | None = None
+    """Another card, whose baselines are compared in place of those of `gpu`."""
 
 
 class Baseline(NamedTuple):
@@ -101,6 +103,8 @@ class Baseline(NamedTuple):
     predecessors: Sequence[Predecessor] = ()
     """If there are no `entries`. With several, it is not known which one it replaced."""
     project_has_any: bool = True
+    not_comparable: Mapping[str, str] = {}
+    """The figures that differ between a real card and a simulated one, each with the reason."""
 
 
 class Policy(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -49,6 +49,8 @@ class Examined(NamedTuple):
     change: StateChange = UNCHANGED
     needs_no_record: bool = False
     """It is a fixture that did nothing but build what another's baseline has."""
+    not_compared: Collection[str] = ()
+    """The figures of its record that say nothing about this card."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,8 @@ class Examiner:
         compared = self._compare(section, record, circumstances, change)
         compared = explained(compared, section.measurement, record, change)
         if not substitutes:
-            return Examined(by_keywords, compared, record, change)
+            left_out = tuple(self._baseline.not_comparable)
+            return Examined(by_keywords, compared, record, change, not_compared=left_out)
         compared = _against_substitutes(compared, substitutes)
         only_borrows = section.id.kind == "fixture" and change.borrowed and not compared.failures
         return Examined(
@@ -157,7 +160,13 @@ class Examiner:
     def _compare(
         self, section: Section, record: Record, circumstances: Circumstances, change: StateChange
     ) -> Findings:
+        if left_out := self._baseline.not_comparable:
+            figures = [name for name in circumstances.figures if name not in left_out]
+            circumstances = circumstances._replace(figures=figures)
         found = [check_baseline(section, record, circumstances, change)]
+        if self._baseline.filing.against:  # less on another card is no gain to record
+            rest = [note for note in found[0].incomplete if note.code != "improved"]
+            found[0] = replace(found[0], incomplete=rest)
         if not any(failure.code in RAN_OUT for failure in found[0].failures):
             found.append(check_escapes(section, record, circumstances, change))
         if section.id.is_teardown:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import attrgetter
@@ -85,6 +85,7 @@ def result_of(
         "model": model,
         "quant": quant,
         "gpu": judgement.filing.gpu,
+        "against": judgement.filing.against,
         "gpus_used": judgement.filing.gpus_used,
         "world_size": attempt.world_size,
         "environment": dict(environment),
@@ -160,7 +161,9 @@ def section_data(section: Section, examined: Examined, of_test: Measurement) -> 
         "found": dict(measurement.found),
         "failed_allocations": max(measurement.failed_allocations, 0),
         "escaped": [name for name in measurement.escaped if name in IN_BASELINES],
-        "baseline": _baseline_data(examined.record) if examined.record else None,
+        "baseline": _baseline_data(examined.record, examined.not_compared)
+        if examined.record
+        else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,
         **_split(None if section.out_of_memory else _parts_of_peak(measurement)),
@@ -255,8 +258,9 @@ def _process_data(process: ProcessFigures) -> ProcessData:
     }
 
 
-def _baseline_data(record: Record) -> BaselineData:
-    sizes = {name: recorded_sizes(record, name)[0] for name in FIGURES if name in record}
+def _baseline_data(record: Record, not_compared: Collection[str]) -> BaselineData:
+    compared = (name for name in FIGURES if name in record and name not in not_compared)
+    sizes = {name: recorded_sizes(record, name)[0] for name in compared}
     split = _split(next(iter(record["kinds"].get("peak", ())), {}) if "kinds" in record else None)
     return {**_NOT_RECORDED, **sizes, **split}  # type: ignore[typeddict-item]
 

@@ -13,6 +13,7 @@ from pytest_gpumem import simulator
 from pytest_gpumem.baselines.layout import gpu_name
 from pytest_gpumem.config import marker
 from pytest_gpumem.config.spec import spec_of
+from pytest_gpumem.config.options import settings_key
 from pytest_gpumem.config.stores import Stores
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import MiB
@@ -33,6 +34,7 @@ _alone_key = pytest.StashKey[bool]()
 class Sharing:
     def __init__(self, config: pytest.Config, stores: Stores, channel: Any) -> None:
         self._stores = stores
+        self._against = config.stash[settings_key].against
         self._channel = channel
         self._cards = config.stash[seats.cards_key]
         # Where NVML is blind, the machine counts as one card with no room: tests take turns.
@@ -112,7 +114,12 @@ class Sharing:
         fresh = isolation.is_isolated(item)
         gpu = gpu_name((card.card.name for card in given), simulator.active() is not None)
         need = recorded_need(
-            item, self._stores.of(item.nodeid), gpu, len(given), fresh, self._context
+            item,
+            self._stores.of(item.nodeid),
+            self._against or gpu,
+            len(given),
+            fresh,
+            self._context,
         )
         if need is None or _alone_key in item.stash:
             return {card.key: WHOLE_CARD for card in given}

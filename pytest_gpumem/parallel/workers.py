@@ -42,7 +42,8 @@ class Briefing:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         settings = vars(self._settings).items()
-        node.workerinput[FLAGS] = {name: on for name, on in settings if isinstance(on, bool)}
+        flags = {name: on for name, on in settings if isinstance(on, bool)}
+        node.workerinput[FLAGS] = flags | {"against": self._settings.against}
 
 
 def start(config: pytest.Config) -> None:

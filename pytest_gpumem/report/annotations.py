@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from pytest_gpumem.data.results import Result
+from pytest_gpumem.report.overview import fails_for_improving
 
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
@@ -26,11 +27,20 @@ def _annotation(test: Result, root: Path) -> str:
         properties["file"] = file
         if test["line"]:
             properties["line"] = str(test["line"])
-    properties["title"] = f"GPU memory: {test['nodeid']}"[:250]
+    subject = "GPU memory improved" if fails_for_improving(test) else "GPU memory"
+    properties["title"] = f"{subject}: {test['nodeid']}"[:250]
     message = "\n\n".join([*(failure["message"] for failure in test["failures"]), *test["hints"]])
+    return _command("error" if test["outcome"] == "failed" else "warning", properties, message)
+
+
+def run_annotation(error: str) -> str:
+    """The command for an error of the whole run, which belongs to no line."""
+    return _command("error", {"title": "GPU memory: the run failed"}, error)
+
+
+def _command(level: str, properties: dict[str, str], message: str) -> str:
     if len(message) > _LONGEST_MESSAGE:
         message = message[:_LONGEST_MESSAGE] + "\n... (the log has the rest)"
-    level = "error" if test["outcome"] == "failed" else "warning"
     listed = ",".join(f"{key}={value.translate(_PROPERTY)}" for key, value in properties.items())
     command = f"::{level} {listed}::{message.translate(_MESSAGE)}"
     return command.encode("utf-8", "backslashreplace").decode()

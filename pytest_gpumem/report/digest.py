@@ -24,6 +24,7 @@ _NOT_CHECKED = (
     "checked_nothing",
     "not_yet_recorded",
     "did_not_run",
+    "unmodelled",
 )
 _WITH_A_LINE = ("improved", "older_rules", "not_measured")
 
@@ -47,9 +48,8 @@ def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
 def _table(tests: list[Result]) -> list[str]:
     rows = [("test", "peak", "vs baseline", "residual", "verdict")]
     for test in tests:
-        outcome = f" ({test['outcome']})" if test["outcome"] in ("xfailed", "skipped") else ""
         sizes = format_size(test["peak"]), _change(test), format_size(test["residual"])
-        rows.append((test["nodeid"], *sizes, test["verdict"] + outcome))
+        rows.append((test["nodeid"], *sizes, terminal.verdict_of(test)))
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     room = WIDTH - sum(widths[1:])
     return terminal.align([(_shortened(name, room), *rest) for name, *rest in rows]) * bool(tests)
@@ -85,7 +85,7 @@ def _to_record(tests: list[Result]) -> list[str]:
 
     counts = {
         "with no baseline; record with": sum(test["verdict"] == "no baseline" for test in tests),
-        "improved; record the gain with": having("improved"),
+        "improved; record the gain with": sum(map(overview.has_improved, tests)),
         "with a baseline that gates fewer figures; renew with": having("older_rules"),
     }
     return [f"{_count(n, 'test')} {text} {_RECORD}" for text, n in counts.items() if n]

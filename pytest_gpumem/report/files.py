@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from pytest_gpumem.baselines.layout import looks_like_baselines
 from pytest_gpumem.data import jsonfile, schema
 from pytest_gpumem.data.jsonfile import DamagedFile
 from pytest_gpumem.data.results import FORMAT, Result, Results
@@ -32,15 +33,25 @@ def read_results(*paths: str | os.PathLike[str]) -> Results:
     if not paths:
         raise TypeError("name at least one results file, as written by --gpumem-json")
     files = [_read_one(Path(path)) for path in paths]
+    statuses = [status for file in files if (status := file.get("exit_status")) is not None]
     return {
         "format": FORMAT,
         "environment": _merge_environments([file["environment"] for file in files]),
+        "exit_status": max(statuses, key=abs, default=None),
+        "errors": [error for file in files for error in file.get("errors", ())],
+        "unused": [entry for file in files for entry in file.get("unused", ())],
         "tests": [test for file in files for test in file["tests"]],
     }
 
 
 def _read_one(path: Path) -> Results:
-    document = jsonfile.check_format(jsonfile.read(path), str(path), FORMAT)
+    data = jsonfile.read_bytes(path)
+    if looks_like_baselines(data):
+        raise DamagedFile(
+            f"{path}: is a baseline file, and not the results that --gpumem-json writes; "
+            "to compare baselines, use `pytest-gpumem diff`"
+        )
+    document = jsonfile.check_format(jsonfile.parse(data, str(path)), str(path), FORMAT)
     if not isinstance(document.get("tests"), list):
         raise DamagedFile(f'{path}: has no "tests" list; give a file written by --gpumem-json')
     try:

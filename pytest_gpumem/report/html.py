@@ -28,6 +28,10 @@ def render(results: Results) -> str:
     return environment.from_string(_asset("page.html")).render(
         overview=overview,
         tests=tests,
+        headline=overview.headline(results),
+        has_failed=overview.has_failed(results),
+        errors=results.get("errors", []),
+        against=overview.against_notice(tests),
         data=list(map(_test_data, tests)),
         figures={
             name: {"meaning": figure.meaning, "least": 0 if figure.per_device else NOTABLE_ON_HOST}

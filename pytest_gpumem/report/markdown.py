@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from pytest_gpumem.data.kinds import KINDS
-from pytest_gpumem.data.results import Result, Results, SectionData, Site, TraceData, location
+from pytest_gpumem.data.results import (
+    Result,
+    Results,
+    SectionData,
+    Site,
+    TraceData,
+    Verdict,
+    location,
+)
 from pytest_gpumem.data.sizes import format_size
 from pytest_gpumem.report import overview
 from pytest_gpumem.report.markup import MAX_SIZE, block, code, fitting, header, row, size
 from pytest_gpumem.report.overview import signed
 
 _ICONS = {"failed": "❌", "not measured": "⚪", "no baseline": "🟡", "passed": "✅"}
+_WARNING, _IMPROVED = "⚠️", "📉"
 _MOST_QUANTS = 24
 _MOST_PHASES = 20
 _MOST_SITES = 5
@@ -19,35 +28,57 @@ _MOST_CARDS = 16
 
 def render(results: Results) -> str:
     tests = overview.worst_first(results["tests"])
+    breached = [test for test in tests if test["failures"]]
+    parts = [
+        _headline(results, tests),
+        _errors(results.get("errors", [])),
+        _failures("Failures", [test for test in breached if not overview.has_improved(test)], 2),
+        _failures("Improvements to record", list(filter(overview.has_improved, breached)), 8),
+        _models(tests),
+    ]
+    top = "\n\n".join(filter(None, parts))
     if not tests:
-        return "## GPU memory\n\nNo test was measured.\n"
-    top = "\n\n".join(filter(None, [_headline(tests), _failures(tests), _models(tests)]))
+        return top + "\n"
     bottom = _environment(results)
     every_test = _every_test(tests, MAX_SIZE - size(top) - size(bottom) - 1000)
     return "\n\n".join(filter(None, [top, every_test, bottom])) + "\n"
 
 
-def _headline(tests: list[Result]) -> str:
+def _headline(results: Results, tests: list[Result]) -> str:
+    """Its mark follows the exit status: a cross if the run failed, and never otherwise."""
+    if overview.has_failed(results):
+        icon = _ICONS["failed"]
+    elif not tests:
+        return "## GPU memory\n\nNo test was measured."
+    else:
+        icon = _WARNING if tests[0]["verdict"] == "failed" else _ICONS[tests[0]["verdict"]]
     cards = overview.cards(tests)
     gated = sum(test["gated"] for test in tests)
     where = f" On {code(', '.join(cards))}." if cards else ""
     text = (
-        f"## {_ICONS[tests[0]['verdict']]} GPU memory: {overview.tally_text(tests)}\n\n"
+        f"## {icon} GPU memory: {overview.headline(results)}\n\n"
         f"{gated:,} of {len(tests):,} gated by a baseline or a limit.{where}"
     )
     if broken := sum(t["outcome"] == "failed" and not t["failures"] for t in tests):
         text += f" **{broken:,} failed for a reason other than memory.**"
     for room in overview.least_room(tests)[:_MOST_CARDS]:
         text += f"\n\nLeast room: {room.left}, in {code(room.test['nodeid'])}; {room.taken}."
+    if notice := overview.against_notice(tests):
+        text += f"\n\n{code(notice)}"
     if notice := overview.simulation_notice(tests):
         text += f"\n\n> {notice}"
     return text
 
 
-def _failures(tests: list[Result]) -> str:
-    entries = [_failure(test) for test in tests if test["failures"]]
-    kept = fitting(entries, MAX_SIZE // 2, "failed tests")
-    return "\n".join(["### Failures\n", *kept]).rstrip() if entries else ""
+def _errors(errors: list[str]) -> str:
+    kept = fitting([block(error) for error in errors], MAX_SIZE // 20, "errors")
+    return "\n".join(["### Errors of the whole run\n", *kept]) if errors else ""
+
+
+def _failures(title: str, tests: list[Result], share: int) -> str:
+    """They take at most one `share` of a job summary."""
+    kept = fitting(list(map(_failure, tests)), MAX_SIZE // share, "failed tests")
+    return "\n".join([f"### {title}\n", *kept]).rstrip() if tests else ""
 
 
 def _failure(test: Result) -> str:
@@ -120,11 +151,16 @@ def _models(tests: list[Result]) -> str:
 
 def _cell(cell: overview.Cell) -> str:
     lines = [
-        f"{_ICONS[cell.verdict]} {format_size(cell.shown['peak'])}",
+        f"{_icon(cell.tests, cell.verdict)} {format_size(cell.shown['peak'])}",
         overview.against_baseline(cell.shown),
         overview.tally_text(cell.tests) if len(cell.tests) > 1 or cell.verdict != "passed" else "",
     ]
     return "<br>".join(filter(None, lines))
+
+
+def _icon(tests: list[Result], verdict: Verdict) -> str:
+    worst = (test for test in tests if test["verdict"] == verdict)
+    return _IMPROVED if all(map(overview.has_improved, worst)) else _ICONS[verdict]
 
 
 def _every_test(tests: list[Result], budget: int) -> str:
@@ -134,7 +170,7 @@ def _every_test(tests: list[Result], budget: int) -> str:
         name = code(test["nodeid"])
         if several_cards and test["gpu"]:
             name += f" on {code(test['gpu'])}"
-        verdict = f"{_ICONS[test['verdict']]} {test['verdict']}"
+        verdict = f"{_icon([test], test['verdict'])} {test['verdict']}"
         if remark := overview.outcome_remark(test):
             verdict += f" ({remark})"
         rows = [_figures(verdict, name, test, test["notes"])]

@@ -10,11 +10,20 @@ MAX_SIZE = 900_000
 
 _LONGEST_SPAN = 400
 _LONGEST_BLOCK = 8000
-_BREAKS = {ord(char): repr(char)[1:-1] for char in "\0\t\n\v\f\r\x1b\x1c\x1d\x1e\x85\u2028\u2029"}
+# What breaks a line, steers a terminal or is not allowed in XML.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+# GitHub's runner obeys "::" at the start of a line, even after spaces, and "##[" anywhere.
+_COMMAND = re.compile(r"(^\s*:|##)((?<=:):|(?<=#)\[)")
 
 
 def one_line(text: str) -> str:
-    return text.translate(_BREAKS)
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def log_line(text: str) -> str:
+    """One line, in which a CI system finds no command."""
+    line = one_line(text)
+    return _COMMAND.sub(r"\1\\\2", line) if "::" in line or "##[" in line else line
 
 
 def code(text: str) -> str:

@@ -16,6 +16,7 @@ from pytest_gpumem.data.results import (
     Results,
     SectionData,
     Verdict,
+    notes_with_code,
     size_of,
 )
 from pytest_gpumem.data.sizes import format_size, percentage
@@ -74,12 +75,45 @@ def tally(tests: list[Result]) -> dict[Verdict, int]:
 
 
 def tally_text(tests: list[Result]) -> str:
-    return ", ".join(f"{count:,} {verdict}" for verdict, count in tally(tests).items() if count)
+    """An improvement is counted as one, whether or not it failed the run."""
+    improved = [test for test in tests if has_improved(test)]
+    counts: dict[str, int] = {**tally([test for test in tests if not has_improved(test)])}
+    counts["improved but not recorded"] = sum(map(fails_for_improving, improved))
+    counts["improved"] = len(improved) - counts["improved but not recorded"]
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+
+
+def fails_for_improving(test: Result) -> bool:
+    """As under `--gpumem-complete`, and for nothing else."""
+    return {failure.get("code") for failure in test["failures"]} == {"improved"}
+
+
+def has_improved(test: Result) -> bool:
+    """It has a gain to record, and nothing is wrong with it."""
+    if test["verdict"] != "passed":
+        return fails_for_improving(test)
+    sections = (test, *test["phases"], *test["fixtures"])
+    return any(note["code"] == "improved" for each in sections for note in each["coded_notes"])
+
+
+def has_failed(results: Results) -> bool:
+    """Whether pytest exited with anything but 0."""
+    failed_tests = any(test["outcome"] == "failed" for test in results["tests"])
+    return bool(results.get("exit_status") or results.get("errors") or failed_tests)
+
+
+def headline(results: Results) -> str:
+    tests = results["tests"]
+    is_plain = any(t["verdict"] == "failed" and not has_improved(t) for t in tests)
+    lead = "the run failed" if has_failed(results) and not is_plain else ""
+    return "; ".join(filter(None, [lead, tally_text(tests)]))
 
 
 def outcome_remark(test: Result) -> str:
     """Say what pytest showed, where the verdict would lead a reader to expect otherwise."""
     breached = test["verdict"] == "failed"
+    if has_improved(test):
+        return "improved; record the gain"
     if test["outcome"] == "failed":
         return "" if test["failures"] else "the test itself failed"
     if test["outcome"] == "passed":
@@ -185,6 +219,19 @@ def simulation_notice(tests: list[Result]) -> str:
     simulated = {card.endswith(SIMULATED) for card in cards(tests)}
     which = "Some of these" if False in simulated else "These"
     return f"{which} figures come from a simulated GPU." if True in simulated else ""
+
+
+def against_notice(tests: list[Result]) -> str:
+    """Return a sentence if tests were held to another card's baselines."""
+    pairs = {(test["gpu"] or "", test["against"]) for test in tests if test["against"]}
+    if not pairs:
+        return ""
+    others = ", ".join(sorted({other for _, other in pairs}))
+    is_mixed = any(own.endswith(SIMULATED) != other.endswith(SIMULATED) for own, other in pairs)
+    left_out = "; non_torch was not compared" if is_mixed else ""
+    if count := sum(bool(notes_with_code(test, "unmodelled")) for test in tests):
+        left_out += f", nor the peaks of {count:,} test{'s' * (count > 1)} with unmodelled work"
+    return f"held to the baselines of {others}{left_out}"
 
 
 def environment(results: Results) -> dict[str, str]:

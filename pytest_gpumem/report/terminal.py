@@ -10,7 +10,7 @@ from pytest_gpumem.data.figures import NOTABLE_ON_HOST
 from pytest_gpumem.data.results import FigureData, Result, SectionData, notes_with_code, size_of
 from pytest_gpumem.data.sizes import MiB, format_size
 from pytest_gpumem.report import overview
-from pytest_gpumem.report.markup import some_of
+from pytest_gpumem.report.markup import one_line, some_of
 
 _TESTS_SHOWN = 30
 _PHASES_SHOWN = 12
@@ -80,13 +80,16 @@ def _columns(tests: list[Result]) -> Row:
 
 def _test_rows(test: Result, everything: bool, columns: Row) -> list[Row]:
     failed = {failure["phase"] for failure in test["failures"]}
-    outcome = f" ({test['outcome']})" if test["outcome"] in ("xfailed", "skipped") else ""
-    rows = _section_rows(test, test["nodeid"], test["verdict"] + outcome, "", columns)
+    rows = _section_rows(test, test["nodeid"], verdict_of(test), "", columns)
     for number, phase in enumerate(test["phases"]):
         if everything or number < _PHASES_SHOWN or phase["name"] in failed:
-            verdict = "failed" * (phase["name"] in failed)
+            verdict = _word_for_failure(test) * (phase["name"] in failed)
             rows += _section_rows(phase, phase["name"], verdict, "  ", columns)
     return rows
+
+
+def _word_for_failure(test: Result) -> str:
+    return "improved" if overview.fails_for_improving(test) else "failed"
 
 
 def _fixture_rows(tests: list[Result], columns: Row) -> list[Row]:
@@ -95,7 +98,7 @@ def _fixture_rows(tests: list[Result], columns: Row) -> list[Row]:
     for test in tests:
         failed = {failure["fixture"] for failure in test["failures"]}
         for fixture in test["fixtures"]:
-            verdict = "failed" * (fixture["name"] in failed)
+            verdict = _word_for_failure(test) * (fixture["name"] in failed)
             key = fixture["name"], fixture["peak"], fixture["residual"], change_of(fixture), verdict
             first_users.setdefault(key, (fixture, test["nodeid"].rpartition("::")[2], verdict))
     return [
@@ -112,7 +115,7 @@ def _section_rows(
 ) -> list[Row]:
     def row(label: str, figures: FigureData, change: str = "", verdict: str = "") -> Row:
         others = (format_size(size_of(figures, column)) for column in columns)
-        return indent + label, format_size(figures["peak"]), change, *others, verdict
+        return indent + one_line(label), format_size(figures["peak"]), change, *others, verdict
 
     rows = [row(name, section, change_of(section), verdict)]
     breakdown = (
@@ -129,6 +132,13 @@ def _section_rows(
             row(f"  {owner}cuda:{index}", d) for index, d in devices.items() if d["peak"] or owner
         ]
     return rows
+
+
+def verdict_of(test: Result) -> str:
+    if overview.fails_for_improving(test):
+        return "improved (not recorded)"
+    outcome = f" ({test['outcome']})" if test["outcome"] in ("xfailed", "skipped") else ""
+    return test["verdict"] + outcome
 
 
 def change_of(section: SectionData) -> str:

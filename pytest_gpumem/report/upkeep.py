@@ -14,7 +14,7 @@ from pytest_gpumem.baselines.layout import gpu_of
 from pytest_gpumem.baselines.renames import Rename, Renames
 from pytest_gpumem.data.figures import CLOSE
 from pytest_gpumem.data.notes import Note
-from pytest_gpumem.data.results import Result, notes_with_code, with_notes
+from pytest_gpumem.data.results import Result, card_compared, notes_with_code, with_notes
 from pytest_gpumem.data.sizes import Allowance, format_size
 from pytest_gpumem.report import overview
 from pytest_gpumem.report.markup import one_line, some_of
@@ -35,13 +35,13 @@ def describe(rename: Rename, tolerance: Allowance | None) -> Note:
         each for each in rename.differences if each.new > each.old and each.is_beyond(tolerance)
     ]
     moved = rises or [d for d in rename.differences if d.new != d.old and d.figure in CLOSE]
-    largest = _largest(moved)
+    largest = largest_changes(moved)
     if not rename.differences:
-        figures = f"not measured in this run, and was {_size(rename.was)}"
+        figures = f"not measured in this run, and was {named_size(rename.was)}"
     elif largest:
         figures = "; ".join(largest)
     else:
-        figures = "the same figures" if rename.likely else f"was {_size(rename.was)}"
+        figures = "the same figures" if rename.likely else f"was {named_size(rename.was)}"
     if not rename.likely:
         figures += "; the pairing is a guess" + ("" if rises else ", so it may have grown")
     code = "renamed" if rename.likely else "perhaps_renamed"
@@ -57,7 +57,8 @@ def with_renames(
     for rename in renames.pairs:
         notes[rename.owner].append(describe(rename, tolerance))
     return [
-        with_notes(test, first=notes.get((test["baseline_id"], test["gpu"]), ())) for test in tests
+        with_notes(test, first=notes.get((test["baseline_id"], card_compared(test)), ()))
+        for test in tests
     ]
 
 
@@ -90,7 +91,7 @@ def rename_lines(
         if not any(rename.differences for rename in renames.pairs):
             which = "not measured in this run"
         others[_PAIRS_SHOWN:] = [f"... and {len(hidden)} more renames, {which}; -v lists them"]
-    unpaired = [f"{nodeid} ({_size(was)})" for nodeid, was in renames.unpaired.items()]
+    unpaired = [f"{nodeid} ({named_size(was)})" for nodeid, was in renames.unpaired.items()]
     if unpaired:
         shown = some_of(unpaired, len(unpaired) if everything else _PAIRS_SHOWN)
         others.append(f"unused baselines, in case a new test has taken the place of one: {shown}")
@@ -146,7 +147,7 @@ def change_lines(changes: Changes) -> Iterator[str]:
     unlisted = set(alike[_PAIRS_SHOWN:])  # after an upgrade, every entry may gain a figure
     for key in sorted(rises.keys() - unlisted, key=lambda key: (-rises[key], key)):
         lead = "grew" if rises[key] > 0 else "shrank" if rises[key] else "changed"
-        figures = "; ".join(_largest(changes.changed[key])) or "the same figures"
+        figures = "; ".join(largest_changes(changes.changed[key])) or "the same figures"
         yield f"{lead}: {key.nodeid}{f' on {gpu_of(key.file)}' * several_cards}: {figures}"
     for key, kind, name, figure in changes.kept:
         what = _subject(Figure(kind, name, figure, 0))
@@ -168,7 +169,7 @@ def change_lines(changes: Changes) -> Iterator[str]:
         )
 
 
-def _largest(moved: Sequence[Difference]) -> list[str]:
+def largest_changes(moved: Sequence[Difference]) -> list[str]:
     """Each change once: own_peak mostly moves with peak, and a phase with its test."""
     told: dict[int, Difference] = {}
     for each in moved:
@@ -223,11 +224,11 @@ def _disagreement(ours: Entry | None, theirs: Entry | None) -> str:
         if each.old != each.new:
             subject, *sizes = _as_shown(each)
             return "ours {}, theirs {} ({})".format(*map(format_size, sizes), subject.rstrip(","))
-    sides = (_size(headline(side)) if side else "deleted" for side in (ours, theirs))
+    sides = (named_size(headline(side)) if side else "deleted" for side in (ours, theirs))
     return "ours {}, theirs {}".format(*sides)
 
 
-def _size(figure: Figure) -> str:
+def named_size(figure: Figure) -> str:
     """Named, unless it is the test's own peak."""
     subject = _subject(figure)
     return format_size(figure.size) + ("" if subject == "peak" else f" as {subject}")

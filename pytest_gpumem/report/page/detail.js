@@ -19,9 +19,10 @@ function showDetail(test) {
   fill(detail, [
     element("h2", {}, test.nodeid),
     tags(test),
-    test.failures.map(({ check, phase, fixture, message }) => {
+    test.failures.map(({ check, code, phase, fixture, message }) => {
       const section = fixture ? `fixture ${fixture}` : phase;
-      return callout("failure", section ? `${check} in ${section}` : check, message);
+      const [kind, title] = code === "improved" ? ["gain", "improved"] : ["failure", check];
+      return callout(kind, section ? `${title} in ${section}` : title, message);
     }),
     test.hints.filter((hint) => !messages.includes(hint)).map((hint) => callout("hint", "hint", hint)),
     figureTiles(test),
@@ -69,7 +70,7 @@ function tags(test) {
   const facts = [test.model, test.quant, test.gpu, test.line ? `${test.path}:${test.line}` : test.path];
   return element("p", { class: "tags" },
     element("span", { class: "tag", "data-verdict": test.verdict }, test.verdict),
-    test.remark && element("span", { class: test.outcome === "failed" ? "tag alarm" : "tag" }, test.remark),
+    test.remark && element("span", { class: test.outcome === "failed" && !test.failures.length ? "tag alarm" : "tag" }, test.remark),
     facts.filter(Boolean).map((fact) => element("span", { class: "tag" }, fact)),
     test.notes.map((note) => element("span", { class: "tag caveat" }, note)),
   );
