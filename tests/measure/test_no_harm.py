@@ -14,6 +14,8 @@ CYCLE = """
 
 def test_the_collector_runs_by_itself_and_what_it_frees_is_counted(suite):
     suite.write(f"""{CYCLE}
+        import time
+
         THRESHOLDS = gc.get_threshold()
 
         @pytest.mark.gpumem
@@ -21,6 +23,11 @@ def test_the_collector_runs_by_itself_and_what_it_frees_is_counted(suite):
             assert gc.get_threshold() == THRESHOLDS and gc.isenabled()
             for _ in range(20_000):
                 Cycle(16)
+                # Any thread may be the one that collects, and a busy machine can hold it up.
+                deadline = time.monotonic() + 10
+                while torch.cuda.memory_allocated() > 30 << 30:
+                    assert time.monotonic() < deadline
+                    time.sleep(0.01)
     """)
     run = suite.run("-v")
     run.assert_outcomes(passed=1)
