@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add_outputs(report, get_args(Kind))
     report.add_argument(
         "--rows",
-        choices=("tests", "phases", "devices", "modules"),
+        choices=("tests", "phases", "devices", "modules", "capacities"),
         default="tests",
         help="what each CSV row is (default: tests)",
     )

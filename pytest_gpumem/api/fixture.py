@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -31,9 +32,11 @@ from pytest_gpumem.checks.keywords import (
     resolve_estimate,
 )
 from pytest_gpumem.checks.section import WHOLE_TEST, Circumstances, Keywords, Section, SectionId
+from pytest_gpumem.data import capacities
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import FIGURES
 from pytest_gpumem.data.notes import Note
+from pytest_gpumem.data.schema import LARGEST_NUMBER
 from pytest_gpumem.data.sizes import MiB, Size, parse_size
 from pytest_gpumem.measure.ledger.blocks import Block
 from pytest_gpumem.measure.measurement import Measurement, Needs
@@ -60,12 +63,25 @@ class GpuMem:
         """
         __tracebackhide__ = True
         with _usage(f"gpumem.phase({name!r})"):
-            if not isinstance(name, str) or not name:
-                raise KeywordError("the name must be text that is not empty")
+            _check_name(name)
             parsed = self._parse(checks)
             estimate = resolve_estimate(parsed, self._recording.spec.estimate_arguments)
         self._recording.attempt.unentered_phases.append(name)
         return self._phase(name, parsed, estimate)
+
+    def capacity(self, name: str, number: float) -> None:
+        """Keep `number` in the baseline, and fail if it falls by over 2%.
+
+        It suits what fills a card whatever happens: a cache's tokens, or the largest batch.
+        """
+        __tracebackhide__ = True
+        with _usage(f"gpumem.capacity({name!r})"):
+            _check_name(name)
+            is_number = isinstance(number, Real) and not isinstance(number, bool)
+            if not (is_number and 0 <= number < LARGEST_NUMBER):
+                raise KeywordError(f"give a number from 0 to 2**62, not {number!r}")
+        self._recording.meter  # noqa: B018 - it refuses a test that has ended
+        capacities.record(name, int(number) if number == int(number) else float(number))
 
     def profile(self, fn: Callable[[], object]) -> Estimate:
         """Run `fn` once, drop what it returns, and give its use as an estimate."""
@@ -250,6 +266,11 @@ def _usage(call_name: str) -> Iterator[None]:
         yield
     except KeywordError as error:
         raise pytest.UsageError(f"{call_name}: {error}") from None
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise KeywordError("the name must be text that is not empty")
 
 
 def _parse_leak_check(warmup: object, also_gate: object) -> Collection[str]:

@@ -91,7 +91,7 @@ class Bisection:
         measurement = self._opened.measurement
         is_tight = any(
             2 * measurement.totals[device]["total_used"].rise > capacity
-            for device, capacity in measurement.capacity.items()
+            for device, capacity in measurement.card_memory.items()
             if device in measurement.totals
         )
         return not is_tight or self._call(n, Needs())

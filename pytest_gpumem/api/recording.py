@@ -19,10 +19,10 @@ from pytest_gpumem.judge.attempt import Attempt
 from pytest_gpumem.judge.explain import AWAITS_BACKWARD
 from pytest_gpumem.measure.ledger.blocks import Block
 from pytest_gpumem.measure.measurement import Measurement, Needs
+from pytest_gpumem.measure.section import OpenSection, numbered
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.meter import Meter
-    from pytest_gpumem.measure.section import OpenSection
 
 
 class Surroundings(Protocol):
@@ -94,7 +94,7 @@ class Recording:
             self.meter.suspect_garbage()
 
     def unique_name(self, name: str) -> str:
-        return _numbered(without_secrets(name), self._names)
+        return numbered(without_secrets(name), self._names)
 
     def note(self, note: Note) -> None:
         self.attempt.findings.append(Findings(notes=[note]))
@@ -104,7 +104,7 @@ class Recording:
         names: dict[str, int] = {}
         keywords = table.of_fixtures(self.spec.keywords)
         self.attempt.fixtures = [
-            Section(SectionId("fixture", _numbered(each.name, names)), each, keywords)
+            Section(SectionId("fixture", numbered(each.name, names)), each, keywords)
             for each in measurements
         ]
 
@@ -153,9 +153,3 @@ class Recording:
         if meter and self.whole:
             for section in [*self._inner, self.whole]:
                 meter.abandon(section)
-
-
-def _numbered(name: str, taken: dict[str, int]) -> str:
-    """`name` the first time, then `name#2` and so on."""
-    taken[name] = taken.get(name, 0) + 1
-    return name if taken[name] == 1 else _numbered(f"{name}#{taken[name]}", taken)

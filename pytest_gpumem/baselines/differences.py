@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, figures_of, recorded_sizes, records
+from pytest_gpumem.data.capacities import has_fallen, has_risen
 from pytest_gpumem.data.figures import FIGURES, allowed_change
 from pytest_gpumem.data.sizes import Allowance
 
@@ -32,6 +33,23 @@ class Difference(NamedTuple):
             self.figure, recorded, tolerance, also_gate, on_real_card=on_real_card
         )
         return abs(self.new - self.old) > allowed
+
+
+class CapacityChange(NamedTuple):
+    kind: str
+    name: str
+    capacity: str
+    old: float | None
+    new: float | None
+    """Either is None where that entry lacks the capacity."""
+
+    @property
+    def is_loss(self) -> bool:
+        return self.old is not None and (self.new is None or has_fallen(self.old, self.new))
+
+    @property
+    def is_gain(self) -> bool:
+        return self.new is not None and (self.old is None or has_risen(self.old, self.new))
 
 
 class Figure(NamedTuple):
@@ -69,3 +87,17 @@ def differences(old: Entry, new: Entry) -> list[Difference]:
         was, now, plain_was, plain_now = max(cards, key=lambda c: (c[1] > c[0], abs(c[1] - c[0])))
         found.append(Difference(*key, was, now, (was - plain_was, now - plain_now)))
     return found
+
+
+def capacity_changes(old: Entry, new: Entry) -> list[CapacityChange]:
+    """Every capacity that is not the same in both, however small the change."""
+    before, after = (
+        {
+            (kind, name, capacity): number
+            for kind, name, record in records(entry)
+            for capacity, number in record.get("capacities", {}).items()
+        }
+        for entry in (old, new)
+    )
+    changes = (CapacityChange(*key, before.get(key), after.get(key)) for key in before | after)
+    return [each for each in changes if each.old != each.new]

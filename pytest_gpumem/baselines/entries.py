@@ -150,12 +150,17 @@ def _record_of(section: SectionData, count: int, rules: int | None) -> Record | 
             record.setdefault("corrections", {})[figure] = by if count > 1 else by[0]
     if beside := section["steady"].get(BESIDE_WORKSPACE):
         record[BESIDE_WORKSPACE] = beside[0]
+    given = {n: each for n, each in section["capacities"].items() if each["number"] is not None}
     extras = {
         "state": section["state"],
         "found": section["found"],
         "failed_allocations": section["failed_allocations"],
         "escaped": section["escaped"],
         "bits": min((f["bits"] for f in notes_with_code(section, "quantized").values()), default=0),
+        "capacities": {name: each["number"] for name, each in given.items()},
+        "capacity_costs": {name: each["costs"] for name, each in given.items() if each["costs"]},
+        "gave_back": section["gave_back"],
+        "stayed": section["stayed"],
     }
     record |= {key: value for key, value in extras.items() if value}
     if (trace := section["trace"]) and trace["complete"]:

@@ -6,6 +6,7 @@ Every line names its own test, section and file, so no merge can give its figure
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Final, TypedDict
 
@@ -22,6 +23,7 @@ Document = dict[Key, Entry]
 
 _Bytes = Annotated[int, schema.Rule("a whole number of bytes", lambda size: size >= 0)]
 _Positive = Annotated[int, schema.Rule("a whole number from 1", lambda number: number >= 1)]
+_Amount = Annotated[float, schema.Rule("a number from 0", lambda number: 0 <= number < math.inf)]
 _NAMES = {"test": str, "section": str, "fixture": bool, "gpus": _Positive, "world_size": _Positive}
 FIELDS: Final[dict[str, Any]] = {
     **dict.fromkeys(FIGURES, _Bytes | list[_Bytes]),
@@ -32,6 +34,10 @@ FIELDS: Final[dict[str, Any]] = {
     "failed_allocations": Count,
     "escaped": list[str],
     "bits": float,
+    "capacities": dict[str, _Amount],
+    "capacity_costs": dict[str, dict[str, _Bytes]],
+    "gave_back": _Bytes,
+    "stayed": _Bytes,
     "children": Count,
     "kind": Kind,
     "record_again": bool,

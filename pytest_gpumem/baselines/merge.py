@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-from pytest_gpumem.baselines.differences import differences, plain_figures_of
+from pytest_gpumem.baselines.differences import capacity_changes, differences, plain_figures_of
 from pytest_gpumem.baselines.entries import Entry, left_by, records
 from pytest_gpumem.baselines.layout import Key
 from pytest_gpumem.baselines.lines import Document
@@ -39,7 +39,8 @@ def merge(base: Document, ours: Document, theirs: Document) -> tuple[Document, l
 def _agree(one: Entry, other: Entry) -> bool:
     """Library versions may differ, and one may have more figures than the other."""
     left = [{(kind, name): left_by(r) for kind, name, r in records(e)} for e in (one, other)]
-    return left[0] == left[1] and all(each.old == each.new for each in differences(one, other))
+    has_same_figures = all(each.old == each.new for each in differences(one, other))
+    return left[0] == left[1] and has_same_figures and not capacity_changes(one, other)
 
 
 def _fullness(entry: Entry) -> tuple[object, ...]:
@@ -51,4 +52,11 @@ def _fullness(entry: Entry) -> tuple[object, ...]:
 def _height(entry: Entry) -> tuple[object, ...]:
     figures = plain_figures_of(entry)
     peak, residual = (sum(figures.get(("test", "", name), ())) for name in ("peak", "residual"))
-    return peak, residual, sum(map(sum, figures.values())), json.dumps(entry, sort_keys=True)
+    capacity = sum(each.new or 0 for each in capacity_changes({}, entry))  # higher is stricter
+    return (
+        -capacity,
+        peak,
+        residual,
+        sum(map(sum, figures.values())),
+        json.dumps(entry, sort_keys=True),
+    )

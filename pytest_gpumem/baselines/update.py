@@ -8,7 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_gpumem.baselines import lines
-from pytest_gpumem.baselines.differences import Difference, differences
+from pytest_gpumem.baselines.differences import (
+    CapacityChange,
+    Difference,
+    capacity_changes,
+    differences,
+)
 from pytest_gpumem.baselines.entries import (
     GROUPS,
     OF_TEARDOWN,
@@ -29,7 +34,7 @@ from pytest_gpumem.baselines.layout import SIMULATED, Key, file_of
 from pytest_gpumem.baselines.migrate import mark_as_older
 from pytest_gpumem.baselines.store import BaselineError, Store
 from pytest_gpumem.data.environment import STANDARD
-from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES, WIDE
+from pytest_gpumem.data.figures import BESIDE_WORKSPACE, CLOSE, FIGURES, WIDE, is_notable
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
 
@@ -38,6 +43,8 @@ from pytest_gpumem.data.sizes import DEFAULT_TOLERANCE, Allowance
 class Changes:
     added: list[Key] = field(default_factory=list)
     changed: dict[Key, list[Difference]] = field(default_factory=dict)
+    capacities: list[tuple[Key, CapacityChange]] = field(default_factory=list)
+    """Those that came, went or moved by more than their tolerance."""
     unchanged: int = 0
     pruned: list[Key] = field(default_factory=list)
     orphaned: set[str] = field(default_factory=set)
@@ -166,6 +173,8 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
                 now.setdefault("corrections", {})[figure] = was["corrections"][figure]
         is_news |= any(was.get(name) != now.get(name) for name in ("escaped", "bits"))
         is_news |= was.keys() & {"failed_allocations"} != now.keys() & {"failed_allocations"}
+        given_back = was.get("gave_back", 0), now.get("gave_back", 0)
+        is_news |= is_notable("non_torch", max(given_back) - min(given_back))
         is_news |= was.keys() & FIGURES != now.keys() & FIGURES
         is_news |= left_by(was) != left_by(now) and "migrated_from" not in was
         beside, allowed = was.get(BESIDE_WORKSPACE), tolerances[section] or DEFAULT_TOLERANCE
@@ -181,7 +190,9 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
         )
     ]
     moved = [each for each in moved if each.figure in CLOSE or each in beyond]
-    if is_news or beyond:
+    capacities = [each for each in capacity_changes(old, new) if each.is_loss or each.is_gain]
+    changes.capacities += [(key, each) for each in capacities]
+    if is_news or beyond or capacities:
         changes.changed[key] = moved
         return new
     if is_renewed:

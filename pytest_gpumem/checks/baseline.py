@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_gpumem.baselines.entries import Record, recorded_sizes, repeatable_sizes
+from pytest_gpumem.checks.capacity import growth_of_caches
 from pytest_gpumem.checks.failure import NOTHING, PASSED, Failure, Findings, combined, failed
 from pytest_gpumem.checks.limits import unchecked
 from pytest_gpumem.checks.section import Circumstances, Section
@@ -213,6 +214,7 @@ def _allowed(
         figure, recorded, tolerance, also_gate, on_real_card=circumstances.on_real_card
     )
     is_close = figure == "non_torch" and figure in also_gate
+    allowed += growth_of_caches(section, record) if figure == "non_torch" else 0
     return allowed + circumstances.non_torch_allowance * is_close
 
 

@@ -18,6 +18,8 @@ _RISES = (
     "left_twice",
     "no_longer_releases",
     "leak",
+    "capacity_fell",
+    "gives_back_less",
 )
 
 

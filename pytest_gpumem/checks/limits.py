@@ -43,7 +43,7 @@ def check_limit(figure: str, section: Section, circumstances: Circumstances) -> 
         for device, value in values.items()
         if value > limit
     ]
-    capacity = max(section.measurement.capacity.values(), default=limit)
+    capacity = max(section.measurement.card_memory.values(), default=limit)
     if FIGURES[figure].from_zero and limit > capacity and not failures:
         note = Note("limit_above_capacity", check=check, limit=limit, capacity=capacity)
         return Findings(notes=[note], checked=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpumem.baselines.entries import OF_TEARDOWN, SMALLEST_STATE
+from pytest_gpumem.data.capacities import Capacity
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.figures import NOTABLE_ON_HOST, OF_HOST, is_notable
 from pytest_gpumem.measure.measurement import Measurement
@@ -56,8 +57,13 @@ class Section:
     def idle(self) -> bool:
         """Most fixtures have nothing to do with the GPU, and need neither a row nor a baseline."""
         return self.id.kind == "fixture" and not (
-            self.measurement.peak or self.measurement.own_peak
+            self.measurement.peak or self.measurement.own_peak or self.measurement.capacities
         )
+
+    @property
+    def capacities(self) -> Mapping[str, Capacity]:
+        """A phase's belong to its test."""
+        return {} if self.id.kind == "phase" else self.measurement.capacities
 
     @property
     def uses_host(self) -> bool:

@@ -6,7 +6,7 @@ from collections import deque
 
 from pytest_gpumem.data.notes import Note
 
-_waiting: deque[Note] = deque(maxlen=100)  # outside a measured run, nobody takes them
+_waiting: deque[Note] = deque()
 
 
 def add(note: Note) -> None:

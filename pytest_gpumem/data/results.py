@@ -144,6 +144,12 @@ class StateData(TypedDict, total=False):
     released: dict[str, Count]  # of a teardown: the bytes of its setup that it let go of
 
 
+class CapacityData(TypedDict):
+    number: float | None  # None if only the baseline has it
+    baseline: float | None
+    costs: dict[str, int]  # for a server: the bytes on its card, by what they went to
+
+
 class SectionData(FigureData):
     """A test, a phase, a sweep point or a wider fixture."""
 
@@ -162,6 +168,9 @@ class SectionData(FigureData):
     found: dict[str, int]  # what earlier work had left for it to reuse, by figure
     failed_allocations: int | None  # those that ran out of memory, outside a sweep or search
     escaped: list[str]  # the figures that the test's own code kept from being measured
+    capacities: dict[str, CapacityData]  # by name; a phase's belong to its test
+    gave_back: int | None  # by how much a phase emptied the cards, if that is notable
+    stayed: int | None  # what was still on them then, counted from zero
     baseline: BaselineData | None
     estimate: EstimateData | None
     trace: TraceData | None

@@ -28,7 +28,7 @@ _NAMES = {
     dict: "an object",
     type(None): "null",
 }
-_LARGEST = 2**62  # so that a difference of two sizes still fits pandas' Int64
+LARGEST_NUMBER = 2**62  # so that a difference of two sizes still fits pandas' Int64
 
 _Reader = Callable[[Any], Any]
 Default = Callable[[str, Any], Any]
@@ -112,7 +112,7 @@ def _scalar(*kinds: type) -> _Reader:
             kind, value = int, int(value)  # jq and pandas may save 1024 as 1024.0
         if kind not in kinds and not (kind is int and float in kinds):
             raise wrong(value, expected)
-        if kind is int and str not in kinds and abs(value) >= _LARGEST:
+        if kind is int and str not in kinds and abs(value) >= LARGEST_NUMBER:
             raise wrong(value, "below 2**62")
         return value
 

@@ -42,6 +42,9 @@ _MEASURING = {
     "baselines leave it out, and max_pinned does not",
     "managed": "{size:size} of unified memory, such as a paged optimizer's state, is in neither "
     "peak nor total",
+    "capacity": "capacity {name!r} is {number}",
+    "remapped": "memory on cuda:{device} was mapped or unmapped between two boundaries, so total "
+    "and the room may be off; give sleeping and waking a phase each",
     "context_counted": "non_torch on cuda:{device} may include the CUDA context that it opened",
     "quantized": "{quant} takes {bits} bits for each weight{unquantized:?; unquantized: %}",
     "decompressed": "the first forward pass decompressed the model from {before:size} to "
@@ -130,6 +133,20 @@ _BASELINES = {
     "its baseline does not.\nIf they do not share it, that test leaks.",
     "no_longer_releases": "{section} no longer lets go of {blocks}.\n"
     f"{_IF_INTENDED} and commit the change.",
+    "capacity_fell": "capacity {name!r} in {section} fell: {moved}, and {allowed}% is allowed.\n"
+    f"{_IF_INTENDED} and commit the change.",
+    "tokens_cost_more": "Each token takes {now:size} of cache, up from {then:size}; check the "
+    "cache's dtype.",
+    "cache_was_given_less": "The cache has {now:size}, down from {then:size}, and nothing else "
+    "grew; check the server's share of the card, and what else is on it.",
+    "lost_capacity": "{section} no longer gives capacity {name!r}, whose baseline is {baseline}.\n"
+    f"{_IF_INTENDED} and commit the change.",
+    "capacity_not_recorded": "capacity {name!r} in {section} is not yet in its baseline",
+    "capacity_improved": "capacity {name!r} has improved: {moved}; record the gain with "
+    "--gpumem-update-baselines",
+    "gives_back_less": "{section} gives back {actual:size} where its baseline gives back "
+    "{baseline:size}, so {excess:size} more stays on the card.\n"
+    f"Find what it no longer frees or unmaps. {_IF_INTENDED}.",
     "lost_quantization": "{section} loaded {now}, and its baseline has {bits} bits for each "
     f"weight.\nCheck its quantization. {_IF_INTENDED}.",
     "used_no_gpu": "{section} used {actual:size} of GPU memory, and its baseline peak is "

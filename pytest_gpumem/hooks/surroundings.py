@@ -66,7 +66,7 @@ class SurroundingsOfItem:
         for block in self._inventory.all_blocks():
             left[block.left_by or ""] += block.size
         del left[""], left[self._item.nodeid], left[stable_nodeid(self._item)]
-        capacity = max(measurement.capacity.values(), default=0)
+        capacity = max(measurement.card_memory.values(), default=0)
         if not left or (+left).total() < capacity // _STARVING_SHARE or asked_for > capacity:
             return None
         [(culprit, size)] = left.most_common(1)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, Record, count_key, find_record, has_older_rules
 from pytest_gpumem.checks.baseline import check_baseline
+from pytest_gpumem.checks.capacity import check_capacities
 from pytest_gpumem.checks.escapes import check_escapes
 from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined, failed
+from pytest_gpumem.checks.giving_back import check_giving_back
 from pytest_gpumem.checks.section import (
     WHOLE_TEST,
     Circumstances,
@@ -157,14 +159,17 @@ class Examiner:
     def _compare(
         self, section: Section, record: Record, circumstances: Circumstances, change: StateChange
     ) -> Findings:
-        found = [check_baseline(section, record, circumstances, change)]
-        if not any(failure.code in RAN_OUT for failure in found[0].failures):
+        found = [figures := check_baseline(section, record, circumstances, change)]
+        if not any(failure.code in RAN_OUT for failure in figures.failures):
             found.append(check_escapes(section, record, circumstances, change))
+            found.append(check_giving_back(section, record, circumstances))
+            # First, since a server's other figures only follow from it.
+            found.insert(0, check_capacities(section, record, circumstances, change))
         if section.id.is_teardown:
             found.append(check_released(section, record))
         if change is UNCHANGED or section.id.kind == "phase":
             return combined(found)
-        residual_failed = any(failure.figure == "residual" for failure in found[0].failures)
+        residual_failed = any(failure.figure == "residual" for failure in figures.failures)
         knows_blocks = record.get("migrated_from") != 1
         if knows_blocks and "residual" in circumstances.figures and not residual_failed:
             found.append(check_left(section, record, change, self._attempt.borrowers))

@@ -106,7 +106,7 @@ def on_as_many_cards(record: Record, section: Section, count: int) -> Record:
             dealt[figure] = [sizes[0]] * count
         elif len(sizes) > count:
             # With the other cards at hand, piling their work onto one is a rise on that card.
-            lacks_cards = len(section.measurement.capacity) < len(sizes)
+            lacks_cards = len(section.measurement.card_memory) < len(sizes)
             dealt[figure] = [sizes[0] + sum(sizes[count:]) * lacks_cards, *sizes[1:count]]
         else:  # the further cards may take what the others have given up
             now = sorted(_repeatable(section, figure), reverse=True)
@@ -123,10 +123,12 @@ def _regrouped(new: list[Section], old: Mapping[str, Record]) -> dict[SectionId,
     for fixture in new:
         others = [each for each in new if each is not fixture]
         taken = sum(max(size, 0) for each in others for size in _repeatable(each, "residual"))
-        record = {}
+        record: Record = {}
         for figure in figures:
             total = sum(sum(repeatable_sizes(each, figure)) for each in old.values())
             record[figure] = [max(total - taken * (figure in _OF_TENSORS), 0)] * _cards(fixture)
+        for key in ("capacities", "capacity_costs"):
+            record[key] = {n: v for each in old.values() for n, v in each.get(key, {}).items()}
         found[fixture.id] = Substitute(record, why, False)
     return found
 

@@ -21,12 +21,14 @@ from pytest_gpumem.data.figures import (
     OF_HOST,
     PEAKS,
     Figures,
+    is_notable,
 )
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import (
     RULES,
     BaselineData,
+    CapacityData,
     CardData,
     EstimateData,
     FigureData,
@@ -54,6 +56,11 @@ _NOT_RECORDED = dict.fromkeys(IN_BASELINES)
 class _Split(TypedDict):
     kinds: dict[str, int] | None
     modules: dict[str, int] | None
+
+
+class _GivingBack(TypedDict):
+    gave_back: int | None
+    stayed: int | None
 
 
 def result_of(
@@ -160,11 +167,32 @@ def section_data(section: Section, examined: Examined, of_test: Measurement) -> 
         "found": dict(measurement.found),
         "failed_allocations": max(measurement.failed_allocations, 0),
         "escaped": [name for name in measurement.escaped if name in IN_BASELINES],
+        "capacities": _capacity_data(section, examined.record or {}),
+        **_giving_back(section),
         "baseline": _baseline_data(examined.record) if examined.record else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,
         **_split(None if section.out_of_memory else _parts_of_peak(measurement)),
     }
+
+
+def _capacity_data(section: Section, record: Record) -> dict[str, CapacityData]:
+    recorded, now = record.get("capacities", {}), section.capacities
+    return {
+        name: {
+            "number": now[name].number if name in now else None,
+            "baseline": recorded.get(name),
+            "costs": dict(now[name].costs) if name in now else {},
+        }
+        for name in (*now, *recorded)
+    }
+
+
+def _giving_back(section: Section) -> _GivingBack:
+    start, end = section.measurement.on_cards or (0, 0)
+    if section.id.kind == "phase" and is_notable("non_torch", start - end):
+        return {"gave_back": start - end, "stayed": end}
+    return {"gave_back": None, "stayed": None}
 
 
 def _parts_of_peak(measurement: Measurement) -> Parts | None:
@@ -227,7 +255,7 @@ def _few_groups(rows: list[_Row]) -> list[list[_Row]]:
 
 def _cards_of(attempt: Attempt) -> dict[str, CardData]:
     measurement, cards = attempt.test.measurement, {}
-    for device, capacity in measurement.capacity.items() if measurement.peak is not None else ():
+    for device, capacity in measurement.card_memory.items() if measurement.peak is not None else ():
         sections = (attempt.test, *attempt.fixtures)
         most = reduce(Step.then, (s.measurement.totals.get(device, Step()) for s in sections))
         if used := most["total_used"].rise:

@@ -88,7 +88,7 @@ def judge(
         recordable=attempt.completed
         and attempt.teardown_outcome == "passed"
         and attempt.test.measurement.residual is not None
-        and all(failure.check in ("baseline", "complete") for failure in failures),
+        and all(failure.check in ("baseline", "capacity", "complete") for failure in failures),
         filing=baseline.filing,
         sections=examination.sections,
         lasting_breaches=_lasting_breaches(attempt, baseline, policy, failures),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pytest_gpumem.data.capacities import Capacity
 from pytest_gpumem.data.figures import FIGURES, Figures
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import Site, TraceData
@@ -87,8 +88,10 @@ class Measurement:
     """For each of those rows, the most that was requested and that was reserved."""
     totals: dict[int, Step] = field(default_factory=dict, repr=False)
     """The levels that each device's figures were read from."""
-    capacity: dict[int, int] = field(default_factory=dict, repr=False)
-    """Each card's memory."""
+    card_memory: dict[int, int] = field(default_factory=dict, repr=False)
+    capacities: dict[str, Capacity] = field(default_factory=dict, repr=False)
+    on_cards: tuple[int, int] | None = field(default=None, repr=False, compare=False)
+    """What all processes had on all cards as it began and as it ended, unless NVML cannot tell."""
     allocator_settings: str = field(default="", repr=False)
     """Those of the process that reserved the most."""
     failed_allocations: int = field(default=0, repr=False)

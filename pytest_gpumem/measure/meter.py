@@ -78,13 +78,14 @@ class Meter:
                 self._suspects_old_garbage = False
                 measurement = Measurement(name, started=self._last_time)
                 sizes = enumerate(card.memory for card in self._cards_at_start)
-                measurement.capacity = {device: size for device, size in sizes if size}
+                measurement.card_memory = {device: size for device, size in sizes if size}
                 measurement.older_by_holder = dict(self.inventory.by_holder)
                 if first or exclusive:
                     measurement.held_before = dict(self.inventory.held)
                 self._collector.before_section()
                 section = OpenSection(measurement, needs, epoch=self._collector.epoch)
                 section.find_in_place(self.inventory.standing())
+                section.on_cards_at_start = self.inventory.on_cards()
                 if self._traced:
                     section.start_tracing(self._traced)
                 if exclusive:
@@ -151,6 +152,8 @@ class Meter:
                 if section is self._outermost:
                     self._note_what_lingers(section)
                 measurement = section.fill_in(self._last_time)
+                start, end = section.on_cards_at_start, self.inventory.on_cards()
+                measurement.on_cards = None if start is None or end is None else (start, end)
                 if section.paused:  # which are not to inherit its cache
                     self._cut(collect=False, empty_cache=True)
             finally:

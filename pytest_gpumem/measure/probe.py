@@ -192,7 +192,9 @@ class Probe:
             before = self._last.get(device, UNUSED)
             step = Step.of_counters(Span(now.rise_since(before)))
             step["reserved"] = Span(max(now.reserved_peak - before.reserved, 0))
-            step.set_totals(now.requested_peak, now.reserved_peak, self.non_torch.level(device))
+            unmapped = self.non_torch.unmapped(device, cards.visible()[device])
+            total = max(now.requested_peak - unmapped, 0)
+            step.set_totals(total, now.reserved_peak, self.non_torch.level(device))
             cut.devices[device] = DeviceCut(step)
         return cut
 
@@ -358,14 +360,16 @@ class Probe:
         return found
 
     def _device_cut(self, interval: steps.Interval, cut: Cut) -> DeviceCut:
-        device, before, after = interval.device, interval.before, interval.after
+        device, after = interval.device, interval.after
         if not (self._is_settled or devices.broken or "residual" in cut.unknown):
             tensors = None if self._guest else partial(self._addresses_of_tensors, device)
             steps.find_kept_workspaces(interval, tensors, cut)
         kept = self._workspaces.kept[device] if self._owns_history else {}
         part = steps.device_cut(interval, kept, cut)
 
-        card, outside_before = cards.visible()[device], self.non_torch.level(device) or 0
+        card = cards.visible()[device]
+        outside_before = self.non_torch.level(device)
+        unmapped_before = self.non_torch.unmapped(device, card)
         change = self.non_torch.change(device, card, after.reserved)
         if change is None:
             cut.unknown["non_torch"] = self.non_torch.why_unknown
@@ -374,14 +378,15 @@ class Probe:
             if not outside_before and self.non_torch.context_cost(card) is None:
                 part.notes.append(Note("context_counted"))
         if after is not UNUSED:
-            outside = self.non_torch.level(device)
-            total = before.requested + part.step["requested"].rise
-            part.step.set_totals(
-                total, after.reserved_peak, outside and max(outside, outside_before)
-            )
+            outside, unmapped = self.non_torch.level(device), self.non_torch.unmapped(device, card)
+            ends = [(outside_before, unmapped_before), (outside, unmapped)]
+            steps.add_totals(part, interval, ends, card.memory, cut)
+            beyond_context = self.non_torch.beyond_context(device, card)
+            is_known = outside is not None or not after.reserved
+            part.on_card = max(after.requested - unmapped, 0) + beyond_context if is_known else None
             part.standing = {
                 "reserved": after.reserved - after.requested,
-                "non_torch": self.non_torch.beyond_context(device, card),
+                "non_torch": beyond_context,
             }
         if interval.ledger and (size := self._marks.on(device).compilers_reserve):
             part.step["compilers_reserve"] = Span.of(size)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from pytest_gpumem.data import capacities
 from pytest_gpumem.data.figures import Figures
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB
@@ -65,6 +66,7 @@ class OpenSection:
         self.notes: dict[Note, None] = {}  # an ordered set
         self.unknown: dict[str, str] = {}
         self.expected_failures = 0
+        self.on_cards_at_start: int | None = None
         self._accounts: dict[Process | None, _Account] = {
             None: _Account(Process(os.getpid(), "pytest"))
         }
@@ -72,6 +74,7 @@ class OpenSection:
         self._is_summed: dict[int, bool] = {}
         self._most_reserved = 0
         self._found: dict[str, int] = {}
+        self._capacity_names: dict[str, int] = {}
 
     @property
     def devices(self) -> list[int]:
@@ -204,7 +207,11 @@ class OpenSection:
         for device, part in cut.devices.items():
             notes += [Note(note.code, **note.fields, device=device) for note in part.notes]
         for note in notes:
-            (account.notes if is_child else self.notes)[note] = None
+            if note.code == capacities.NOTE:
+                name, capacity = capacities.from_note(note)
+                self.measurement.capacities[numbered(name, self._capacity_names)] = capacity
+            else:
+                (account.notes if is_child else self.notes)[note] = None
         for figure, why in cut.unknown.items():
             account.unknown.setdefault(figure, why)
             if figure not in self.unknown or (
@@ -258,3 +265,9 @@ class OpenSection:
 def _figures(totals: defaultdict[int, Step], unknown: dict[str, str]) -> dict[int, Figures]:
     host = totals[HOST]
     return {d: figures_of(totals[d], host, unknown) for d in sorted(totals) if d != HOST}
+
+
+def numbered(name: str, taken: dict[str, int]) -> str:
+    """`name` the first time, then `name#2` and so on."""
+    taken[name] = taken.get(name, 0) + 1
+    return name if taken[name] == 1 else numbered(f"{name}#{taken[name]}", taken)

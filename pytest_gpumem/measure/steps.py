@@ -6,7 +6,8 @@ Where events are missing, the counters' peak stands in, and figures that need mo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import math
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from pytest_gpumem.data.figures import Level
@@ -21,6 +22,11 @@ from pytest_gpumem.measure.ledger.span import Span, Step
 _RACED = "another thread was allocating at a boundary"
 # Shown after the name of a child process.
 _AMBIGUOUS = "it was still at work, and kept a block that is either a tensor or a cuBLAS workspace"
+_UNMAPPED_UNSEEN = (
+    "torch counted more than the card holds, so some was unmapped; give sleeping and waking a "
+    "phase each"
+)
+_NOTABLY_REMAPPED = 64 * MiB
 _ALIKE_AT_THE_END: tuple[Level, ...] = ("requested", "tensors", "repeatable", "beside_workspace")
 
 
@@ -97,6 +103,31 @@ def device_cut(interval: Interval, kept: dict[int, int], cut: Cut) -> DeviceCut:
     if (failed := after.failed_allocations - before.failed_allocations) > 0:
         step["failed_allocations"] = Span.of(failed)
     return part
+
+
+def add_totals(
+    part: DeviceCut,
+    interval: Interval,
+    ends: Sequence[tuple[int | None, int]],
+    card_memory: int | None,
+    cut: Cut,
+) -> None:
+    """Say how full the card was. `ends` has, for the interval's start and its end, the memory
+    outside torch and how much of torch's own was unmapped. Nothing tells when those changed."""
+    requested = interval.before.requested + part.step["requested"].rise
+    reserved, room = interval.after.reserved_peak, card_memory or math.inf
+    least, most = sorted(unmapped for _, unmapped in ends)
+    levels = [level for level, _ in ends if level is not None] if ends[1][0] is not None else []
+    # The worst is assumed, unless that is more than the card holds.
+    is_too_full = most > least and reserved + max(levels, default=0) > room
+    unmapped = most if requested - least > room else least
+    outside = (min if is_too_full else max)(levels, default=None)
+    part.step.set_totals(max(requested - unmapped, 0), reserved, outside)
+    part.step["total_reserved"] = Span(max(reserved - (most if is_too_full else least), 0))
+    if requested - unmapped > room:
+        cut.unknown["total"] = _UNMAPPED_UNSEEN
+    elif most - least >= _NOTABLY_REMAPPED and part.step["requested"].rise >= _NOTABLY_REMAPPED:
+        part.notes.append(Note("remapped"))
 
 
 def _update_kept(interval: Interval, kept: dict[int, int]) -> tuple[int, int]:

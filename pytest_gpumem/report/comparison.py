@@ -6,16 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
+from pytest_gpumem.baselines.differences import CapacityChange
 from pytest_gpumem.baselines.traces import grown_sites, routes_by_site, sizes_by_site
 from pytest_gpumem.data.figures import FIGURES, OF_HOST
 from pytest_gpumem.data.results import OUT_OF_MEMORY, Result, Results, SectionData, Site
 from pytest_gpumem.data.sizes import Allowance
 from pytest_gpumem.report import overview
 
-Status = Literal["grew", "not measured", "shrank", "removed", "added", "same"]
-STATUSES: tuple[Status, ...] = ("grew", "not measured", "shrank", "removed", "added", "same")
+Status = Literal[
+    "lost capacity", "grew", "not measured", "shrank", "gained capacity", "removed", "added", "same"
+]
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 class Key(NamedTuple):
@@ -105,10 +108,24 @@ class Pair:
         # Pinned memory is of no one card, and the busiest stands for the whole.
         return [name for name in names if self.key.rank == 1 or name not in OF_HOST]
 
+    @cached_property
+    def capacities(self) -> list[CapacityChange]:
+        """Those that differ between the two runs."""
+        if not (self.old and self.new) or self.key.rank > 1:
+            return []
+        old, new = (
+            {name: each["number"] for name, each in side.section["capacities"].items()}
+            for side in (self.old, self.new)
+        )
+        changes = (CapacityChange("", "", name, old.get(name), new.get(name)) for name in old | new)
+        return [each for each in changes if each.old != each.new]
+
     @property
     def status(self) -> Status:
         if not (self.old and self.new):
             return "added" if self.new else "removed"
+        if any(each.is_loss for each in self.capacities) and not self.new.stopped_early:
+            return "lost capacity"
         rises = [self.rise(name) for name in self.gated]
         if any(rise and rise > 0 for rise in rises):
             return "grew"
@@ -118,7 +135,9 @@ class Pair:
         )
         if was_lost or self.rise("residual") is None:
             return "not measured"
-        return "shrank" if any(rises) else "same"
+        if any(rises):
+            return "shrank"
+        return "gained capacity" if any(each.is_gain for each in self.capacities) else "same"
 
     @property
     def remark(self) -> str:
@@ -131,7 +150,10 @@ class Pair:
         return ", ".join(stopped)
 
     def exceeds(self, allowance: Allowance) -> bool:
-        """Whether a figure rose by more than `allowance`, or was known and no longer is."""
+        """Whether a figure rose by more than `allowance`, or was known and no longer is. A loss
+        of capacity counts too."""
+        if self.status == "lost capacity":
+            return True
         return self.new is not None and any(
             old is not None and (new is None or new - old > allowance.of(old))
             for old, new in map(self.figures, self.gated)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from pytest_gpumem.data.capacities import movement
 from pytest_gpumem.data.figures import FIGURES, NOTABLE_ON_HOST, OF_HOST
 from pytest_gpumem.data.results import location
 from pytest_gpumem.data.sizes import format_size
@@ -24,7 +25,7 @@ def as_text(comparison: Comparison) -> str:
     for pair in _changed(comparison):
         lines += ["", f"{pair.status}: {pair.label}" + (f" ({pair.remark})" if pair.remark else "")]
         lines += [f"    {name:<9} {_movement(pair, name)}" for name in _shown([pair])]
-        lines += [f"    {site}" for site in _sites(pair)]
+        lines += [f"    {detail}" for detail in _details(pair)]
     lines += ["", _totals(comparison)]
     return "\n".join(map(one_line, lines)).lstrip("\n") + "\n"
 
@@ -45,7 +46,7 @@ def as_markdown(comparison: Comparison) -> str:
             markup.row(
                 [
                     pair.status + (f" ({pair.remark})" if pair.remark else ""),
-                    "<br>".join(map(code, [pair.label, *_sites(pair)])),
+                    "<br>".join(map(code, [pair.label, *_details(pair)])),
                     *(_movement(pair, name, arrow="→", gap="<br>") for name in shown),
                 ]
             )
@@ -96,13 +97,14 @@ def _movement(pair: Pair, name: str, arrow: str = "->", gap: str = "  ") -> str:
     old, new = pair.figures(name)
     if not (pair.old and pair.new) or old == new:
         return format_size(new if pair.new else old)
-    movement = f"{format_size(old)} {arrow} {format_size(new)}"
-    return gap.join(filter(None, [movement, overview.change(new, old)]))
+    sizes = f"{format_size(old)} {arrow} {format_size(new)}"
+    return gap.join(filter(None, [sizes, overview.change(new, old)]))
 
 
-def _sites(pair: Pair) -> list[str]:
+def _details(pair: Pair) -> list[str]:
+    """The capacities that moved, and the lines that grew."""
     grown = pair.grown_sites() if pair.status == "grew" else []
-    return [
+    return [f"{each.capacity}: {movement(each.old, each.new)}" for each in pair.capacities] + [
         f"+{format_size(rise)}  {location(site)}  {site['code']}".rstrip()
         for rise, site in grown[:_MOST_SITES]
     ]

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from pytest_gpumem.data.results import Result, SectionData, notes_with_code
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.report import overview, terminal
+from pytest_gpumem.report import capacities, overview, terminal
 from pytest_gpumem.report.markup import one_line
 
 WIDTH = 100
@@ -25,7 +25,13 @@ _NOT_CHECKED = (
     "not_yet_recorded",
     "did_not_run",
 )
-_WITH_A_LINE = ("improved", "older_rules", "not_measured")
+_WITH_A_LINE = (
+    "improved",
+    "capacity_improved",
+    "capacity_not_recorded",
+    "older_rules",
+    "not_measured",
+)
 
 
 def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
@@ -39,6 +45,11 @@ def summary_lines(tests: list[Result], is_recording: bool) -> list[str]:
     for room in overview.least_room(tests):
         lead = f"least room: {room.left} on cuda:{room.device}, in "
         lines.append(lead + _shortened(room.test["nodeid"], WIDTH - len(lead)))
+    for row in (rows := capacities.distinct_rows(tests))[:_LARGEST_SHOWN]:
+        lead = f"{_shortened(row.name, WIDTH // 4)}: {row.against_baseline}, in "
+        lines.append(lead + _shortened(row.owner, WIDTH - len(lead)))
+    if more := len(rows[_LARGEST_SHOWN:]):
+        lines.append(f"... and {more:,} more; -v lists every capacity")
     lines += _not_checked(tests) + ([] if is_recording else _to_record(tests))
     lines += terminal.snapshot_lines(tests)
     return lines + terminal.unseen_breaches(tests) + _rest(tests, len(measured) - len(shown))
@@ -59,7 +70,8 @@ def _change(test: Result) -> str:
     """Its own, unless it has none and a phase or a fixture has failed."""
     change = terminal.change_of(test)
     failed = {failure["phase"] or failure["fixture"] for failure in test["failures"]} - {None}
-    return "see failure" if change == "same" and failed else change
+    lost_capacity = any(failure["check"] == "capacity" for failure in test["failures"])
+    return "see failure" if change == "same" and (failed or lost_capacity) else change
 
 
 def _not_checked(tests: list[Result]) -> list[str]:
@@ -80,13 +92,15 @@ def _not_checked(tests: list[Result]) -> list[str]:
 def _to_record(tests: list[Result]) -> list[str]:
     passed = [test for test in tests if test["verdict"] != "failed"]
 
-    def having(code: str) -> int:
-        return sum(any(notes_with_code(each, code) for each in _sections(t)) for t in passed)
+    def having(*codes: str) -> int:
+        return sum(any(notes_with_code(each, *codes) for each in _sections(t)) for t in passed)
 
     counts = {
         "with no baseline; record with": sum(test["verdict"] == "no baseline" for test in tests),
-        "improved; record the gain with": having("improved"),
-        "with a baseline that gates fewer figures; renew with": having("older_rules"),
+        "improved; record the gain with": having("improved", "capacity_improved"),
+        "with a baseline that gates fewer figures; renew with": having(
+            "older_rules", "capacity_not_recorded"
+        ),
     }
     return [f"{_count(n, 'test')} {text} {_RECORD}" for text, n in counts.items() if n]
 

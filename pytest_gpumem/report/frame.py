@@ -11,9 +11,10 @@ import pandas as pd
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData, size_of
+from pytest_gpumem.report import capacities
 from pytest_gpumem.report.files import read_results
 
-Rows = Literal["tests", "phases", "devices", "modules"]
+Rows = Literal["tests", "phases", "devices", "modules", "capacities"]
 _Row = dict[str, Any]
 
 _SIZES = dict.fromkeys(FIGURES, "Int64")
@@ -32,13 +33,15 @@ _COLUMNS = {
     "modules": _TEST
     | {"phase": "string", "module": "string", "peak": "Int64", "baseline_peak": "Int64"},
     "devices": _TEST | {"phase": "string", "device": "string"} | _SIZES,
+    "capacities": _TEST
+    | {"fixture": "string", "capacity": "string", "number": "Float64", "baseline": "Float64"},
 }
 
 
 def load_results(*paths: str | os.PathLike[str], rows: Rows = "tests") -> pd.DataFrame:
     """Return files written by `--gpumem-json` as one table.
 
-    It has a row for each test, for each phase, or for each device or module of each test and
+    It has a row for each test, phase or capacity, or for each device or module of each test and
     phase. The kinds of memory and the modules are known for traced runs.
     Sizes are bytes in `Int64` columns, where "not measured" is `pandas.NA`.
     """
@@ -133,4 +136,8 @@ _ROWS: dict[Rows, Callable[[Result], Iterator[_Row] | list[_Row]]] = {
     "phases": lambda test: [_section_row(test, phase) for phase in test["phases"]],
     "devices": _device_rows,
     "modules": _module_rows,
+    "capacities": lambda test: [
+        {**test, "fixture": row.fixture, "capacity": row.name, **row.data}
+        for row in capacities.rows_of(test)
+    ],
 }

@@ -13,7 +13,7 @@ from pytest_gpumem.data.figures import FIGURES, NOTABLE_ON_HOST
 from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.report import overview
+from pytest_gpumem.report import capacities, overview
 
 _PAGE = files(__package__) / "page"
 
@@ -53,6 +53,10 @@ def _test_data(test: Result) -> dict[str, Any]:
         **_section_data(test),
         "phases": list(map(_section_data, test["phases"])),
         "fixtures": list(map(_section_data, test["fixtures"])),
+        "capacities": [
+            [row.name, row.fixture, row.costs, row.against_baseline, row.has_fallen]
+            for row in capacities.rows_of(test)
+        ],
         "remark": overview.outcome_remark(test),
         "fullest": fullest[0] if fullest else None,
     }

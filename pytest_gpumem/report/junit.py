@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.results import Result, SectionData, size_of
+from pytest_gpumem.report import capacities
 
 
 def junit_properties(result: Result) -> list[tuple[str, object]]:
@@ -20,6 +21,9 @@ def junit_properties(result: Result) -> list[tuple[str, object]]:
         "failed_checks": ", ".join(checks) or None,
         "notes": "; ".join(result["notes"]) or None,
     }
+    for row in capacities.rows_of(result):
+        name = f"fixture.{row.fixture}." * bool(row.fixture) + f"capacity.{row.name}"
+        properties |= {name: row.data["number"], f"baseline.{name}": row.data["baseline"]}
     for phase in result["phases"]:
         properties |= {f"phase.{phase['name']}.{n}": size_of(phase, n) for n in IN_BASELINES}
     return [(f"gpumem.{name}", value) for name, value in properties.items() if value is not None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData, Site, TraceData, location
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.report import overview
+from pytest_gpumem.report import capacities, overview
 from pytest_gpumem.report.markup import MAX_SIZE, block, code, fitting, header, row, size
 from pytest_gpumem.report.overview import signed
 
@@ -21,7 +21,9 @@ def render(results: Results) -> str:
     tests = overview.worst_first(results["tests"])
     if not tests:
         return "## GPU memory\n\nNo test was measured.\n"
-    top = "\n\n".join(filter(None, [_headline(tests), _failures(tests), _models(tests)]))
+    top = "\n\n".join(
+        filter(None, [_headline(tests), _failures(tests), _capacities(tests), _models(tests)])
+    )
     bottom = _environment(results)
     every_test = _every_test(tests, MAX_SIZE - size(top) - size(bottom) - 1000)
     return "\n\n".join(filter(None, [top, every_test, bottom])) + "\n"
@@ -98,6 +100,16 @@ def _site_rows(trace: TraceData) -> list[str]:
         for held, sites in groups.items()
         for site in sites[:_MOST_SITES]
     ]
+
+
+def _capacities(tests: list[Result]) -> str:
+    rows = [
+        row([code(each.name), code(each.owner), code(each.costs), each.against_baseline])
+        for each in capacities.distinct_rows(tests)
+    ]
+    head = header(["Capacity", "Of", "On the card", "Against baseline"], text_columns=3)
+    kept = fitting(rows, MAX_SIZE // 8, "rows")
+    return "\n".join(["### Capacities\n", head, *kept]) if rows else ""
 
 
 def _models(tests: list[Result]) -> str:

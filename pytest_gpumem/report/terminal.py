@@ -9,8 +9,8 @@ from typing import Any
 from pytest_gpumem.data.figures import NOTABLE_ON_HOST
 from pytest_gpumem.data.results import FigureData, Result, SectionData, notes_with_code, size_of
 from pytest_gpumem.data.sizes import MiB, format_size
-from pytest_gpumem.report import overview
-from pytest_gpumem.report.markup import some_of
+from pytest_gpumem.report import capacities, overview
+from pytest_gpumem.report.markup import one_line, some_of
 
 _TESTS_SHOWN = 30
 _PHASES_SHOWN = 12
@@ -41,6 +41,9 @@ def summary_lines(tests: list[Result], everything: bool = False) -> list[str]:
         f"least room: {room.left} on cuda:{room.device}, in {room.test['nodeid']}; {room.taken}"
         for room in overview.least_room(tests)
     ]
+    for row in capacities.distinct_rows(tests):
+        costs = f"; {row.costs}" if row.costs else ""
+        lines.append(one_line(f"{row.name}: {row.against_baseline}, in {row.owner}{costs}"))
     return [*lines, *_notes(tests, everything), *unseen_breaches(tests)]
 
 

@@ -12,6 +12,7 @@ from pytest_gpumem.baselines.differences import Difference, Figure, differences,
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import gpu_of
 from pytest_gpumem.baselines.renames import Rename, Renames
+from pytest_gpumem.data.capacities import movement
 from pytest_gpumem.data.figures import CLOSE
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import Result, notes_with_code, with_notes
@@ -148,6 +149,9 @@ def change_lines(changes: Changes) -> Iterator[str]:
         lead = "grew" if rises[key] > 0 else "shrank" if rises[key] else "changed"
         figures = "; ".join(_largest(changes.changed[key])) or "the same figures"
         yield f"{lead}: {key.nodeid}{f' on {gpu_of(key.file)}' * several_cards}: {figures}"
+    for key, each in changes.capacities:
+        what = _subject(Figure(each.kind, each.name, repr(each.capacity), 0))
+        yield one_line(f"capacity {what} of {key.nodeid}: {movement(each.old, each.new)}")
     for key, kind, name, figure in changes.kept:
         what = _subject(Figure(kind, name, figure, 0))
         yield f"not measured, so left as recorded: {what} of {key.nodeid}"

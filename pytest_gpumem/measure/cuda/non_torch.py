@@ -60,6 +60,14 @@ class NonTorchGauge:
     def beyond_context(self, device: int, card: Card) -> int:
         return max((self.level(device) or 0) - (self.context_cost(card) or 0), 0)
 
+    def unmapped(self, device: int, card: Card) -> int:
+        """How much of what torch has reserved is not on the card, as while an engine sleeps.
+
+        That takes the level below the context's cost. Memory outside torch hides as much of it.
+        """
+        level = self.level(device)
+        return 0 if level is None else max((self.context_cost(card) or 0) - level, 0)
+
     def context_cost(self, card: Card) -> int | None:
         return self._seen_contexts.get(card.name, self._stated_context)
 

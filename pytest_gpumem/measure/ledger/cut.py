@@ -31,6 +31,8 @@ class DeviceCut:
     """They lack the device's number, since a parent may know the card by another."""
     standing: Mapping[str, int] = field(default_factory=dict)
     """What the next section will find in place, as in `Measurement.found`."""
+    on_card: int | None = 0
+    """The process's tensors that are mapped and its memory outside torch, but not its context."""
     outline: Sequence[tuple[int, int]] = ()
     """While tracing, as are the rest: the highest and last level in equal slices of the time."""
     relabelled: Sequence[Event] = ()

@@ -24,12 +24,14 @@ class Inventory:
         """Their bytes, by device and holder."""
         self.borrowed: dict[Key, Block] = {}
         self._standing: dict[tuple[object, int], Mapping[str, int]] = {}  # by process and device
+        self._on_card: dict[tuple[object, int], int | None] = {}
 
     def follow(self, process: object, cut: Cut) -> None:
         """Take in what `cut` allocated, and point each of its frees to the block that it ends."""
         for device, part in cut.devices.items():
             blocks = self._blocks[process][device]
             self._standing[process, device] = part.standing
+            self._on_card[process, device] = part.on_card
             for event in part.relabelled:
                 if (block := blocks.get(event["addr"])) and block.event:
                     block.event.update(event)
@@ -76,7 +78,13 @@ class Inventory:
                 sums[figure, device] += size
         return {figure: size for (figure, _), size in reversed(sums.most_common()) if size > 0}
 
+    def on_cards(self) -> int | None:
+        """The sum of every `DeviceCut.on_card`, if all are known."""
+        sizes = self._on_card.values()
+        return None if None in sizes else sum(filter(None, sizes))
+
     def forget(self, child: object) -> None:
+        self._on_card = {key: n for key, n in self._on_card.items() if key[0] is not child}
         self._standing = {key: n for key, n in self._standing.items() if key[0] is not child}
         for blocks in self._blocks.pop(child, defaultdict(dict)).values():
             for block in blocks.values():

@@ -56,7 +56,7 @@ class Step(dict[Level, Span]):
     def set_totals(self, requested: int, reserved: int, outside_torch: int | None) -> None:
         """Note how full the card was. These levels count from zero, so they have only a rise."""
         self["total"], self["total_reserved"] = Span(requested), Span(reserved)
-        self["total_used"] = Span(reserved + max(outside_torch or 0, 0))
+        self["total_used"] = Span(max(reserved + (outside_torch or 0), 0))
         if outside_torch is None:
             self["lacks_context"] = Span(1)
 

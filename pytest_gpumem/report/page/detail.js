@@ -25,6 +25,7 @@ function showDetail(test) {
     }),
     test.hints.filter((hint) => !messages.includes(hint)).map((hint) => callout("hint", "hint", hint)),
     figureTiles(test),
+    test.capacities.length && [heading("Capacities", "numbers that must not fall"), capacityTable(test.capacities)],
     partsOfPeak(test),
     Object.values(test.timeline).some((rows) => rows.length) && [
       heading("Timeline", "the highest level in each stretch of time; short stretches are widened"),
@@ -98,6 +99,13 @@ function figureTable(names, rows) {
   const shown = figuresIn(rows.map(([, figures]) => figures));
   const cells = ([labels, figures]) => [...labels, ...shown.map((name) => sized(figures[name]))];
   return table([...names, ...shown], rows.map(cells), names.length);
+}
+
+function capacityTable(capacities) {
+  return table(["Capacity", "against baseline"], capacities.map(([name, fixture, costs, change, hasFallen]) => [
+    [element("code", {}, name), element("small", {}, [fixture && `fixture ${fixture}`, costs].filter(Boolean).join(": "))],
+    element("span", hasFallen ? { class: "up" } : {}, change),
+  ]));
 }
 
 function processTable(processes) {
