@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, get_args
 
-from pytest_gpumem.baselines.checkout import Checkout
-from pytest_gpumem.baselines.layout import module_of
-from pytest_gpumem.baselines.project import Project, Projects
-from pytest_gpumem.baselines.store import BaselineError, Store
-from pytest_gpumem.baselines.update import Changes, update
+from pytest_gpumem.baselines.store import BaselineError
 from pytest_gpumem.data.jsonfile import DamagedFile
-from pytest_gpumem.data.results import Result, Results
+from pytest_gpumem.data.results import Results
 from pytest_gpumem.data.sizes import Allowance, parse_size
 from pytest_gpumem.fit import command as fit
 from pytest_gpumem.measure.environment import own_version
@@ -34,7 +32,7 @@ from pytest_gpumem.report import (
 )
 from pytest_gpumem.report.comparison import compare
 from pytest_gpumem.report.files import read_results
-from pytest_gpumem.report.markup import one_line
+from pytest_gpumem.report.markup import log_line, one_line, some_of
 
 if TYPE_CHECKING:
     from pytest_gpumem.hardware.steps import Step
@@ -43,6 +41,12 @@ _T = TypeVar("_T")
 
 BREACH, ERROR = 1, 2
 _STDOUT = "-"
+_OUTPUT_TO_STDOUT = {
+    "fit": ("--csv", ".csv"),
+    "log": ("--csv", ".csv"),
+    "diff": ("--markdown", ".md"),
+}
+"""By command: the option whose path may be left out, and the suffix of such a path."""
 
 
 class _Refused(Exception):
@@ -56,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Split here, because what argparse does with "--" differs between Python versions.
         at = words.index("--")
         words, command = words[:at], words[at + 1 :]
-    parser = _parser()
+    parser, words = _parser(), _with_bare_outputs(words)
     options, unknown = parser.parse_known_args(words, argparse.Namespace(command=command))
     if unknown:
         advice = "; put `--` before the command" if options.run is _simulate else ""
@@ -73,6 +77,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return ERROR
     return status
+
+
+def _with_bare_outputs(words: list[str]) -> list[str]:
+    """In `fit --csv MODEL`, the model is no path: a path follows "=", or has the right suffix."""
+    if not words or words[0] not in _OUTPUT_TO_STDOUT:
+        return words
+    option, suffix = _OUTPUT_TO_STDOUT[words[0]]
+    return [
+        f"{option}={_STDOUT}"
+        if word == option and following != _STDOUT and not following.lower().endswith(suffix)
+        else word
+        for word, following in zip(words, [*words[1:], ""], strict=True)
+    ]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,12 +116,43 @@ def _parser() -> argparse.ArgumentParser:
         for kind in kinds:
             command.add_argument(f"--{kind}", metavar="PATH", help=f"write {kind}; - is stdout")
 
+    def add_bare_output(command: argparse.ArgumentParser, kind: str) -> None:
+        text = f"write {kind}; by default to stdout"
+        command.add_argument(f"--{kind}", nargs="?", const=_STDOUT, metavar="PATH", help=text)
+
+    def add_fail_above(command: argparse.ArgumentParser, text: str) -> None:
+        parse = _argument(Allowance.parse)
+        command.add_argument("--fail-above", type=parse, metavar="SIZE|N%", help=text)
+
+    def add_folder(command: argparse.ArgumentParser, default: str) -> None:
+        command.add_argument("--baselines", type=Path, metavar="DIR", help=f"default: {default}")
+
+    diff = add("diff", _diff, "show how the baselines differ from those at a git revision")
+    diff.add_argument(
+        "revision", nargs="?", metavar="REF", help="default: the merge base with the main branch"
+    )
+    add_bare_output(diff, "markdown")
+    add_fail_above(diff, "exit with 1 if a figure rose by more, or a capacity fell")
+    add_folder(diff, "all in the repository")
+
+    log = add("log", _log, "show each change to the baselines in git's history")
+    log.add_argument(
+        "pattern",
+        nargs="?",
+        default="",
+        metavar="PATTERN",
+        help="part of a test's id, or of model/quant/card; * stands for anything",
+    )
+    add_bare_output(log, "csv")
+    add_outputs(log, ["html"])
+    add_folder(log, "all in the repository")
+
     report = add("report", _report, "show saved results, or turn them into reports")
     add_results(report)
     add_outputs(report, get_args(Kind))
     report.add_argument(
         "--rows",
-        choices=("tests", "phases", "devices", "modules"),
+        choices=("tests", "phases", "devices", "modules", "capacities"),
         default="tests",
         help="what each CSV row is (default: tests)",
     )
@@ -113,21 +161,14 @@ def _parser() -> argparse.ArgumentParser:
     comparing.add_argument("old", type=Path, metavar="OLD", help="the results to compare against")
     comparing.add_argument("new", type=Path, metavar="NEW", help="the results to judge")
     add_outputs(comparing, ("markdown", "csv"))
-    comparing.add_argument(
-        "--fail-above",
-        type=_argument(Allowance.parse),
-        metavar="SIZE|N%",
-        help="exit with 1 if a peak or residual rose by more, or is no longer measured",
-    )
+    add_fail_above(comparing, "exit with 1 if a figure rose by more, or is no longer measured")
 
     accept = add("accept", _accept, "update baselines from a run's results")
     add_results(accept)
     accept.add_argument(
-        "--baselines",
-        type=Path,
-        metavar="DIR",
-        help="default: the folder that pytest reads when it is started here",
+        "--prune", action="store_true", help="also drop the tests that the run found to be gone"
     )
+    add_folder(accept, "the folder that pytest reads when it is started here")
 
     resolve = add("resolve", _resolve, "merge conflicted baseline files, entry by entry")
     resolve.add_argument(
@@ -150,9 +191,7 @@ def _parser() -> argparse.ArgumentParser:
 
     fitting = add("fit", _fit, "say what a model needs on simulated cards, and whether it fits")
     fit.add_arguments(fitting)
-    fitting.add_argument(
-        "--csv", nargs="?", const=_STDOUT, metavar="PATH", help="write csv; by default to stdout"
-    )
+    add_bare_output(fitting, "csv")
 
     doctor = add("doctor", _doctor, "test the plugin's assumptions on this machine's first GPU")
     doctor.add_argument("--json", type=Path, metavar="PATH", help="record what was found")
@@ -199,6 +238,50 @@ def _argument(parse: Callable[[str], _T]) -> Callable[[str], _T]:
     return convert
 
 
+def _diff(options: argparse.Namespace) -> int:
+    from pytest_gpumem.history import diff, diff_formats, repository, words
+
+    gc.disable()  # it would walk the parsed entries over and over, and they hold no cycle
+    try:
+        with closing(repository.Repository(Path.cwd(), options.baselines)) as found:
+            result = diff.diff(found, options.revision)
+        markdown = partial(diff_formats.as_markdown, result)
+        _write(options, {"markdown": markdown}, partial(diff_formats.as_text, result), [])
+    finally:
+        gc.enable()
+    if options.fail_above is None:
+        return 0
+    if not result.has_baselines:
+        raise _Refused("--fail-above has nothing to check: no baselines are committed here")
+    return _breaches([words.title(c) for c in result.changes if c.exceeds(options.fail_above)])
+
+
+def _log(options: argparse.Namespace) -> int:
+    from pytest_gpumem.history import log, log_formats, repository
+
+    with closing(repository.Repository(Path.cwd(), options.baselines)) as found:
+        revisions = log.log(found, options.pattern, _warn)
+    if not revisions:
+        which = f" matches {options.pattern!r}" if options.pattern else " was found"
+        raise _Refused(f"no committed baseline{which} in the history of this branch")
+    outputs: dict[Kind, Callable[[], str]] = {
+        "csv": partial(log_formats.as_csv, revisions),
+        "html": partial(log_formats.as_html, revisions),
+    }
+    _write(options, outputs, partial(log_formats.as_text, revisions), [])
+    return 0
+
+
+def _warn(text: str) -> None:
+    print(f"pytest-gpumem: warning: {log_line(text)}", file=sys.stderr)
+
+
+def _breaches(names: list[str]) -> int:
+    for name in names:
+        print(f"fails --fail-above: {log_line(name)}", file=sys.stderr)
+    return BREACH if names else 0
+
+
 def _report(options: argparse.Namespace) -> int:
     results = read_results(*options.results)
     outputs: dict[Kind, Callable[[], str]] = {
@@ -225,7 +308,8 @@ def _summary(results: Results) -> str:
             lines += [f"    {line}" for message in messages for line in message.splitlines()]
             lines.append("")
     table = [terminal.title(tests), *terminal.summary_lines(tests, everything=True)]
-    return "\n".join([*lines, *map(one_line, table), terminal.counts(tests)]) + "\n"
+    errors = (line for error in results["errors"] for line in f"ERROR: {error}".split("\n"))
+    return "\n".join(map(log_line, [*lines, *table, *errors, terminal.counts(tests)])) + "\n"
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -243,10 +327,7 @@ def _compare(options: argparse.Namespace) -> int:
             f"--fail-above has nothing to check: {options.old} and {options.new} "
             "have no measured test in common"
         )
-    breaches = [pair for pair in comparison.pairs if pair.exceeds(options.fail_above)]
-    for pair in breaches:
-        print(f"fails --fail-above: {one_line(pair.label)}", file=sys.stderr)
-    return BREACH if breaches else 0
+    return _breaches([pair.label for pair in comparison.pairs if pair.exceeds(options.fail_above)])
 
 
 def _write(
@@ -283,21 +364,14 @@ def _write(
 
 
 def _accept(options: argparse.Namespace) -> int:
+    from pytest_gpumem.config.accept import accept
+
     results = read_results(*options.results)
-    tests = results["tests"]
-    if not any(test["recordable"] for test in tests):
-        raise _Refused(
-            "these results hold nothing to accept: no test was measured and passed every check "
-            "but the baseline's"
-        )
-    checkout, changes = Checkout.of_run(results["environment"]), Changes()
-    for folder, found in _by_folder(tests, options.baselines).items():
-        store = Store(Project(folder.parent, folder, folder.parent))
-        update(map(checkout.portable_result, found), store, changes, all_or_nothing=True)
-        if changes.errors:
-            raise _Refused("\n".join(changes.errors))
-    lines = [*upkeep.noted_renames(tests), *upkeep.change_lines(changes)]
-    print(*map(os.path.relpath, changes.files), *map(one_line, lines), sep="\n")
+    changes = accept(results, options.baselines, options.prune, _warn)
+    lines = [*upkeep.noted_renames(results["tests"]), *upkeep.change_lines(changes)]
+    if not options.prune and (unused := [each["baseline_id"] for each in results["unused"]]):
+        lines.append(f"gone, and kept for want of --prune: {some_of(list(dict.fromkeys(unused)))}")
+    print(*map(os.path.relpath, changes.files), *map(log_line, lines), sep="\n")
     return 0
 
 
@@ -311,35 +385,6 @@ def _resolve(options: argparse.Namespace) -> int:
     for error in errors:
         print(f"pytest-gpumem: error: {one_line(error)}", file=sys.stderr)
     return ERROR if errors else BREACH if any(each.conflicts for each in resolutions) else 0
-
-
-def _by_folder(tests: list[Result], given: Path | None) -> dict[Path, list[Result]]:
-    """Where a pytest that is started here would read each one's baseline."""
-    if given:
-        return {given.expanduser().absolute(): tests}
-    import pytest
-
-    from pytest_gpumem.config.project import baselines_folder, find_project
-
-    try:
-        found = find_project(Path.cwd())
-        setting = baselines_folder(found)
-    except (pytest.UsageError, pytest.fail.Exception, OSError, UnicodeError) as error:
-        raise _Refused(f"cannot read pytest's settings: {error}; or give --baselines") from None
-    projects = Projects(found.root, setting, has_settings=found.inifile is not None)
-    main, by_folder, is_any_here = projects.main, dict[Path, list[Result]](), False
-    for test in tests:
-        module, root = module_of(test["baseline_id"]), projects.top / test["project"]
-        is_elsewhere = root != main.root and not test["migrated_from"] and (root / module).exists()
-        is_any_here |= is_elsewhere or (main.root / module).exists()
-        by_folder.setdefault(root / setting if is_elsewhere else main.folder, []).append(test)
-    if not is_any_here:
-        print(
-            f"pytest-gpumem: warning: none of these tests is under {main.root}, so pytest may "
-            f"never read {main.folder}; run this in pytest's root directory, or give --baselines",
-            file=sys.stderr,
-        )
-    return by_folder
 
 
 def _simulate(options: argparse.Namespace) -> int:

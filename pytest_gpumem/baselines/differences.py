@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pytest_gpumem.baselines.entries import Entry, figures_of, recorded_sizes, records
+from pytest_gpumem.baselines.entries import Entry, recorded_sizes, records, repeatable_sizes
+from pytest_gpumem.data.capacities import has_fallen, has_risen
 from pytest_gpumem.data.figures import FIGURES, allowed_change
 from pytest_gpumem.data.sizes import Allowance
 
@@ -34,6 +35,23 @@ class Difference(NamedTuple):
         return abs(self.new - self.old) > allowed
 
 
+class CapacityChange(NamedTuple):
+    kind: str
+    name: str
+    capacity: str
+    old: float | None
+    new: float | None
+    """Either is None where that entry lacks the capacity."""
+
+    @property
+    def is_loss(self) -> bool:
+        return self.old is not None and (self.new is None or has_fallen(self.old, self.new))
+
+    @property
+    def is_gain(self) -> bool:
+        return self.new is not None and (self.old is None or has_risen(self.old, self.new))
+
+
 class Figure(NamedTuple):
     kind: str
     name: str
@@ -57,15 +75,43 @@ def headline(entry: Entry) -> Figure:
     return min(figures, key=lambda f: f.figure != "peak", default=Figure("test", "", "peak", 0))
 
 
-def differences(old: Entry, new: Entry) -> list[Difference]:
+def differences(old: Entry, new: Entry, only_moved: bool = False) -> list[Difference]:
     """Every figure that both have, as the gate compares it, on the card where it rose most.
     If it rose on none, that is the card where it fell most."""
-    plain = plain_figures_of(old), plain_figures_of(new)
     is_plain = 1 in (old.get("migrated_from"), new.get("migrated_from"))  # it had no corrections
-    before, after = plain if is_plain else (figures_of(old), figures_of(new))
+    after = {(kind, name): record for kind, name, record in records(new)}
     found = []
-    for key in (key for key in before if key in after):
-        cards = zip(before[key], after[key], plain[0][key], plain[1][key], strict=False)
-        was, now, plain_was, plain_now = max(cards, key=lambda c: (c[1] > c[0], abs(c[1] - c[0])))
-        found.append(Difference(*key, was, now, (was - plain_was, now - plain_now)))
+    for kind, name, then in records(old):
+        now = after.get((kind, name), {})
+        are_corrected_alike = then.get("corrections") == now.get("corrections")
+        for figure in FIGURES:
+            if figure not in then or figure not in now:
+                continue
+            if only_moved and are_corrected_alike and then[figure] == now[figure]:
+                continue
+            plain = recorded_sizes(then, figure), recorded_sizes(now, figure)
+            sizes = repeatable_sizes(then, figure), repeatable_sizes(now, figure)
+            cards = zip(*(plain if is_plain else sizes), *plain, strict=False)
+            was, size, plain_was, plain_size = max(cards, key=_rise_or_fall)
+            if was != size or not only_moved:
+                corrections = was - plain_was, size - plain_size
+                found.append(Difference(kind, name, figure, was, size, corrections))
     return found
+
+
+def _rise_or_fall(sizes: tuple[int, ...]) -> tuple[bool, int]:
+    return sizes[1] > sizes[0], abs(sizes[1] - sizes[0])
+
+
+def capacity_changes(old: Entry, new: Entry) -> list[CapacityChange]:
+    """Every capacity that is not the same in both, however small the change."""
+    before, after = (
+        {
+            (kind, name, capacity): number
+            for kind, name, record in records(entry)
+            for capacity, number in record.get("capacities", {}).items()
+        }
+        for entry in (old, new)
+    )
+    changes = (CapacityChange(*key, before.get(key), after.get(key)) for key in before | after)
+    return [each for each in changes if each.old != each.new]

@@ -98,7 +98,7 @@ def find_renames(
             if not recorded:
                 heirs.setdefault(gpu, []).append(_Test(key, entry, owner))
             elif key.cards in recorded:
-                found.pairs += renamed_sections(recorded[key.cards], entry, owner)
+                found.pairs += _of_sections(recorded[key.cards], entry, owner)
     for gpu, ran in heirs.items():
         _of_tests(store.tests_on(gpu), gpu, ran, collected, pruning, found)
     return found
@@ -172,7 +172,7 @@ def _of_tests(
             new = heir.key.nodeid
             names = _title(old, new), new if old.nodeid != new else f"under {_folder(heir.key)}"
             before = recorded[old[:2]].get(heir.key.cards) or unused[i].entry or {}
-            sections = list(renamed_sections(before, heir.entry or {}, None))
+            sections = list(_of_sections(before, heir.entry or {}, None))
             changes = differences(before, heir.entry or {})
             changes += [each for section in sections for each in section.differences]
             is_likely = likely and all(section.likely for section in sections)
@@ -206,7 +206,7 @@ def name_of(key: Key, place: int) -> Name:
     return Name.of(key.nodeid, quant if is_by_module else f"{owner}/{quant}", place)
 
 
-def renamed_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Iterator[Rename]:
+def _of_sections(old: Entry, new: Entry, owner: tuple[str, str] | None) -> Iterator[Rename]:
     for kind, group in GROUPS.items():
         before, after = old.get(group, {}), new.get(group, {})
         gone, come = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())

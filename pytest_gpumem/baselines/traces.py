@@ -122,6 +122,12 @@ def grown_sites(
     return grown
 
 
+def grown_lines(now: Mapping[str, int], before: Mapping[str, int]) -> list[tuple[str, int]]:
+    """The same for two recorded traces: each line's key and its rise."""
+    earlier = _earlier_keys(Counter(now), before)
+    return (+Counter({key: now[key] - before.get(earlier[key], 0) for key in now})).most_common()
+
+
 def _grown_routes(sites: list[Site], before: Mapping[str, int]) -> list[Route]:
     sizes: Counter[str] = Counter()
     first: dict[str, Route] = {}

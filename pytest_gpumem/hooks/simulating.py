@@ -29,9 +29,9 @@ def start(config: pytest.Config, asked: str, value_limit: int | None) -> None:
     except simulator.SimulatorError as error:
         raise pytest.UsageError(f"--gpumem-simulate={asked}: {error}") from None
     began_elsewhere = simulation.is_passed_on()
-    if is_auto and not simulator.active():
-        if cannot_simulate_key in config.stash or _has_real_card(config):
-            return
+    may_pass = is_auto and not simulator.active()
+    if may_pass and (cannot_simulate_key in config.stash or _has_real_card(config)):
+        return
     try:
         simulator.activate(spec, value_limit=value_limit)
     except simulator.SimulatorError as error:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from pytest_gpumem.baselines.entries import Entry, Record, count_key, find_record, has_older_rules
 from pytest_gpumem.checks.baseline import check_baseline
+from pytest_gpumem.checks.capacity import check_capacities
 from pytest_gpumem.checks.escapes import check_escapes
 from pytest_gpumem.checks.failure import NOTHING, Failure, Findings, combined, failed
+from pytest_gpumem.checks.giving_back import check_giving_back
 from pytest_gpumem.checks.section import (
     WHOLE_TEST,
     Circumstances,
@@ -31,7 +33,7 @@ from pytest_gpumem.checks.table import check_keywords
 from pytest_gpumem.data.environment import takes_workspace_per_operation
 from pytest_gpumem.data.figures import FIGURES, KNOWN_BEFORE_TEARDOWN
 from pytest_gpumem.data.notes import Note
-from pytest_gpumem.data.wording import RAN_OUT
+from pytest_gpumem.data.wording import GAINS, RAN_OUT
 from pytest_gpumem.judge.attempt import Attempt, Baseline, Policy
 from pytest_gpumem.judge.explain import explained
 from pytest_gpumem.judge.predecessors import (
@@ -161,19 +163,21 @@ class Examiner:
         self, section: Section, record: Record, circumstances: Circumstances, change: StateChange
     ) -> Findings:
         if left_out := self._baseline.not_comparable:
-            figures = [name for name in circumstances.figures if name not in left_out]
-            circumstances = circumstances._replace(figures=figures)
-        found = [check_baseline(section, record, circumstances, change)]
-        if self._baseline.filing.against:  # less on another card is no gain to record
-            rest = [note for note in found[0].incomplete if note.code != "improved"]
-            found[0] = replace(found[0], incomplete=rest)
-        if not any(failure.code in RAN_OUT for failure in found[0].failures):
+            comparable = [name for name in circumstances.figures if name not in left_out]
+            circumstances = circumstances._replace(figures=comparable)
+        found = [figures := check_baseline(section, record, circumstances, change)]
+        if not any(failure.code in RAN_OUT for failure in figures.failures):
             found.append(check_escapes(section, record, circumstances, change))
+            found.append(check_giving_back(section, record, circumstances))
+            # First, since a server's other figures only follow from it.
+            found.insert(0, check_capacities(section, record, circumstances, change))
+        if self._baseline.filing.against:
+            found = list(map(_without_gains, found))
         if section.id.is_teardown:
             found.append(check_released(section, record))
         if change is UNCHANGED or section.id.kind == "phase":
             return combined(found)
-        residual_failed = any(failure.figure == "residual" for failure in found[0].failures)
+        residual_failed = any(failure.figure == "residual" for failure in figures.failures)
         knows_blocks = record.get("migrated_from") != 1
         if knows_blocks and "residual" in circumstances.figures and not residual_failed:
             found.append(check_left(section, record, change, self._attempt.borrowers))
@@ -191,6 +195,12 @@ class Examiner:
             replace(failure, hints=(*failure.hints, *hints)) for failure in findings.failures
         ]
         return replace(findings, failures=failures)
+
+
+def _without_gains(findings: Findings) -> Findings:
+    """Doing better than another card did is no gain that could be recorded."""
+    rest = [note for note in findings.incomplete if note.code not in GAINS]
+    return replace(findings, incomplete=rest) if findings.incomplete else findings
 
 
 def _against_substitutes(compared: Findings, substitutes: list[Substitute]) -> Findings:

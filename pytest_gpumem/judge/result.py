@@ -21,12 +21,14 @@ from pytest_gpumem.data.figures import (
     OF_HOST,
     PEAKS,
     Figures,
+    is_notable,
 )
 from pytest_gpumem.data.kinds import Parts
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import (
     RULES,
     BaselineData,
+    CapacityData,
     CardData,
     EstimateData,
     FigureData,
@@ -54,6 +56,11 @@ _NOT_RECORDED = dict.fromkeys(IN_BASELINES)
 class _Split(TypedDict):
     kinds: dict[str, int] | None
     modules: dict[str, int] | None
+
+
+class _GivingBack(TypedDict):
+    gave_back: int | None
+    stayed: int | None
 
 
 def result_of(
@@ -97,6 +104,7 @@ def result_of(
         "fixtures": list(map(data_of, fixtures)),
         "sweeps": attempt.sweeps,
         "timeline": _timeline_of(measurement),
+        "stages": [],
         "cards": _cards_of(attempt),
         "failures": [failure.to_data() for failure in judgement.failures],
         "hints": list(map(str, hints_of(judgement.failures, attempt))),
@@ -140,6 +148,7 @@ def section_data(section: Section, examined: Examined, of_test: Measurement) -> 
         peaks: Any = dict.fromkeys(PEAKS)
         devices = {d: replace(figures, **peaks) for d, figures in measurement.devices.items()}
         measurement = replace(measurement, devices=devices)
+    record = examined.record
     compared, tolerance = examined.by_baseline, section.keywords.get("tolerance")
     notes = [*measurement.coded_notes, *compared.notes, *compared.incomplete]
     by_device = {str(d): _figure_data(figures) for d, figures in measurement.devices.items()}
@@ -161,13 +170,32 @@ def section_data(section: Section, examined: Examined, of_test: Measurement) -> 
         "found": dict(measurement.found),
         "failed_allocations": max(measurement.failed_allocations, 0),
         "escaped": [name for name in measurement.escaped if name in IN_BASELINES],
-        "baseline": _baseline_data(examined.record, examined.not_compared)
-        if examined.record
-        else None,
+        "capacities": _capacity_data(section, record or {}),
+        **_giving_back(section),
+        "baseline": _baseline_data(record, examined.not_compared) if record else None,
         "estimate": _estimate_data(section),
         "trace": measurement.trace,
         **_split(None if section.out_of_memory else _parts_of_peak(measurement)),
     }
+
+
+def _capacity_data(section: Section, record: Record) -> dict[str, CapacityData]:
+    recorded, now = record.get("capacities", {}), section.capacities
+    return {
+        name: {
+            "number": now[name].number if name in now else None,
+            "baseline": recorded.get(name),
+            "costs": dict(now[name].costs) if name in now else {},
+        }
+        for name in (*now, *recorded)
+    }
+
+
+def _giving_back(section: Section) -> _GivingBack:
+    start, end = section.measurement.on_cards or (0, 0)
+    if section.id.kind == "phase" and is_notable("non_torch", start - end):
+        return {"gave_back": start - end, "stayed": end}
+    return {"gave_back": None, "stayed": None}
 
 
 def _parts_of_peak(measurement: Measurement) -> Parts | None:
@@ -230,7 +258,7 @@ def _few_groups(rows: list[_Row]) -> list[list[_Row]]:
 
 def _cards_of(attempt: Attempt) -> dict[str, CardData]:
     measurement, cards = attempt.test.measurement, {}
-    for device, capacity in measurement.capacity.items() if measurement.peak is not None else ():
+    for device, capacity in measurement.card_memory.items() if measurement.peak is not None else ():
         sections = (attempt.test, *attempt.fixtures)
         most = reduce(Step.then, (s.measurement.totals.get(device, Step()) for s in sections))
         if used := most["total_used"].rise:

@@ -12,8 +12,8 @@ import pytest
 from pytest_gpumem import simulator
 from pytest_gpumem.baselines.layout import gpu_name
 from pytest_gpumem.config import marker
-from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.config.options import settings_key
+from pytest_gpumem.config.spec import spec_of
 from pytest_gpumem.config.stores import Stores
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import MiB

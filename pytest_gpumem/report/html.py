@@ -13,19 +13,15 @@ from pytest_gpumem.data.figures import FIGURES, NOTABLE_ON_HOST
 from pytest_gpumem.data.kinds import KINDS
 from pytest_gpumem.data.results import Result, Results, SectionData
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.report import overview
+from pytest_gpumem.report import capacities, overview
 
 _PAGE = files(__package__) / "page"
 
 
 def render(results: Results) -> str:
     tests = overview.worst_first(results["tests"])
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["size"] = format_size
-    return environment.from_string(_asset("page.html")).render(
+    return render_page(
+        "page.html",
         overview=overview,
         tests=tests,
         headline=overview.headline(results),
@@ -42,8 +38,21 @@ def render(results: Results) -> str:
         cards=overview.cards(tests),
         simulated=overview.simulation_notice(tests),
         environment=overview.environment(results),
-        asset=lambda name: Markup(_asset(name)),
-        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def render_page(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["size"] = format_size
+    return environment.get_template(template).render(
+        asset=lambda name: Markup(_asset(name)), plotly=Markup(get_plotlyjs()), **values
     )
 
 
@@ -57,6 +66,10 @@ def _test_data(test: Result) -> dict[str, Any]:
         **_section_data(test),
         "phases": list(map(_section_data, test["phases"])),
         "fixtures": list(map(_section_data, test["fixtures"])),
+        "capacities": [
+            [row.name, row.fixture, row.costs, row.against_baseline, row.has_fallen]
+            for row in capacities.rows_of(test)
+        ],
         "remark": overview.outcome_remark(test),
         "fullest": fullest[0] if fullest else None,
     }

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from pytest_gpumem.data.figures import FIGURES, IN_BASELINES
 from pytest_gpumem.data.results import Result, SectionData, size_of
+from pytest_gpumem.report import capacities
 from pytest_gpumem.report.markup import one_line
 
 
@@ -23,6 +24,9 @@ def junit_properties(result: Result) -> list[tuple[str, object]]:
         "failed_checks": ", ".join(checks) or None,
         "notes": "; ".join(result["notes"]) or None,
     }
+    for row in capacities.rows_of(result):
+        name = f"fixture.{row.fixture}." * bool(row.fixture) + f"capacity.{row.name}"
+        properties |= {name: row.data["number"], f"baseline.{name}": row.data["baseline"]}
     for phase in result["phases"]:
         properties |= {f"phase.{phase['name']}.{n}": size_of(phase, n) for n in IN_BASELINES}
     # pytest makes a property's value fit for XML, but not its name.

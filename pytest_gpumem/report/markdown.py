@@ -13,7 +13,7 @@ from pytest_gpumem.data.results import (
     location,
 )
 from pytest_gpumem.data.sizes import format_size
-from pytest_gpumem.report import overview
+from pytest_gpumem.report import capacities, overview
 from pytest_gpumem.report.markup import MAX_SIZE, block, code, fitting, header, row, size
 from pytest_gpumem.report.overview import signed
 
@@ -34,6 +34,7 @@ def render(results: Results) -> str:
         _errors(results.get("errors", [])),
         _failures("Failures", [test for test in breached if not overview.has_improved(test)], 2),
         _failures("Improvements to record", list(filter(overview.has_improved, breached)), 8),
+        _capacities(tests),
         _models(tests),
     ]
     top = "\n\n".join(filter(None, parts))
@@ -129,6 +130,16 @@ def _site_rows(trace: TraceData) -> list[str]:
         for held, sites in groups.items()
         for site in sites[:_MOST_SITES]
     ]
+
+
+def _capacities(tests: list[Result]) -> str:
+    rows = [
+        row([code(each.name), code(each.owner), code(each.costs), each.against_baseline])
+        for each in capacities.distinct_rows(tests)
+    ]
+    head = header(["Capacity", "Of", "On the card", "Against baseline"], text_columns=3)
+    kept = fitting(rows, MAX_SIZE // 8, "rows")
+    return "\n".join(["### Capacities\n", head, *kept]) if rows else ""
 
 
 def _models(tests: list[Result]) -> str:

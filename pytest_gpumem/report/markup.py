@@ -53,14 +53,20 @@ def header(names: Sequence[str], *, text_columns: int) -> str:
     return f"{row(names)}\n{row(rules)}"
 
 
-def fitting(parts: Sequence[str], budget: int, noun: str) -> list[str]:
-    """Return as many of `parts` as fit in `budget` bytes, and a line that counts the rest."""
-    for index, part in enumerate(parts):
+def fitting(parts: Iterable[str], budget: int, noun: str, count: int | None = None) -> list[str]:
+    """Return as many of `parts` as fit in `budget` bytes, and a line that counts the rest.
+
+    Given their `count`, it takes no more of `parts` than it needs.
+    """
+    if count is None:
+        count = len(parts := list(parts))
+    kept: list[str] = []
+    for part in parts:
         budget -= size(part) + 1
         if budget < 100:
-            rest = f"\n{len(parts) - index:,} more {noun} left out, to fit a job summary."
-            return [*parts[:index], rest]
-    return list(parts)
+            return [*kept, f"\n{count - len(kept):,} more {noun} left out, to fit a job summary."]
+        kept.append(part)
+    return kept
 
 
 def size(text: str) -> int:

@@ -20,6 +20,7 @@ from pytest_gpumem.data.results import (
     size_of,
 )
 from pytest_gpumem.data.sizes import format_size, percentage
+from pytest_gpumem.data.wording import GAINS
 
 VERDICTS: tuple[Verdict, ...] = ("failed", "not measured", "no baseline", "passed")  # worst first
 
@@ -77,7 +78,8 @@ def tally(tests: list[Result]) -> dict[Verdict, int]:
 def tally_text(tests: list[Result]) -> str:
     """An improvement is counted as one, whether or not it failed the run."""
     improved = [test for test in tests if has_improved(test)]
-    counts: dict[str, int] = {**tally([test for test in tests if not has_improved(test)])}
+    counts: dict[str, int] = {}
+    counts |= tally([test for test in tests if not has_improved(test)]).items()
     counts["improved but not recorded"] = sum(map(fails_for_improving, improved))
     counts["improved"] = len(improved) - counts["improved but not recorded"]
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
@@ -85,7 +87,7 @@ def tally_text(tests: list[Result]) -> str:
 
 def fails_for_improving(test: Result) -> bool:
     """As under `--gpumem-complete`, and for nothing else."""
-    return {failure.get("code") for failure in test["failures"]} == {"improved"}
+    return bool(test["failures"]) and all(each.get("code") in GAINS for each in test["failures"])
 
 
 def has_improved(test: Result) -> bool:
@@ -93,7 +95,7 @@ def has_improved(test: Result) -> bool:
     if test["verdict"] != "passed":
         return fails_for_improving(test)
     sections = (test, *test["phases"], *test["fixtures"])
-    return any(note["code"] == "improved" for each in sections for note in each["coded_notes"])
+    return any(note["code"] in GAINS for each in sections for note in each["coded_notes"])
 
 
 def has_failed(results: Results) -> bool:

@@ -12,6 +12,7 @@ from pytest_gpumem.baselines.differences import Difference, Figure, differences,
 from pytest_gpumem.baselines.entries import Entry
 from pytest_gpumem.baselines.layout import gpu_of
 from pytest_gpumem.baselines.renames import Rename, Renames
+from pytest_gpumem.data.capacities import movement
 from pytest_gpumem.data.figures import CLOSE
 from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.results import Result, card_compared, notes_with_code, with_notes
@@ -147,10 +148,15 @@ def change_lines(changes: Changes) -> Iterator[str]:
     unlisted = set(alike[_PAIRS_SHOWN:])  # after an upgrade, every entry may gain a figure
     for key in sorted(rises.keys() - unlisted, key=lambda key: (-rises[key], key)):
         lead = "grew" if rises[key] > 0 else "shrank" if rises[key] else "changed"
-        figures = "; ".join(largest_changes(changes.changed[key])) or "the same figures"
+        figures = (
+            "; ".join(largest_changes(changes.changed[key], rises[key] < 0)) or "the same figures"
+        )
         yield f"{lead}: {key.nodeid}{f' on {gpu_of(key.file)}' * several_cards}: {figures}"
+    for key, each in changes.capacities:
+        what = subject_of(Figure(each.kind, each.name, repr(each.capacity), 0))
+        yield one_line(f"capacity {what} of {key.nodeid}: {movement(each.old, each.new)}")
     for key, kind, name, figure in changes.kept:
-        what = _subject(Figure(kind, name, figure, 0))
+        what = subject_of(Figure(kind, name, figure, 0))
         yield f"not measured, so left as recorded: {what} of {key.nodeid}"
     for key, kind, name in changes.dropped:
         yield f"no longer recorded: {kind} {name!r} of {key.nodeid}"
@@ -169,12 +175,12 @@ def change_lines(changes: Changes) -> Iterator[str]:
         )
 
 
-def largest_changes(moved: Sequence[Difference]) -> list[str]:
+def largest_changes(moved: Sequence[Difference], falls_first: bool = False) -> list[str]:
     """Each change once: own_peak mostly moves with peak, and a phase with its test."""
     told: dict[int, Difference] = {}
     for each in moved:
         told.setdefault(each.new - each.old, each)
-    return [_change(told[by]) for by in sorted(told, reverse=True)[:_FIGURES_SHOWN]]
+    return [_change(told[by]) for by in sorted(told, reverse=not falls_first)[:_FIGURES_SHOWN]]
 
 
 def missing_libraries(names: list[str]) -> str:
@@ -230,17 +236,17 @@ def _disagreement(ours: Entry | None, theirs: Entry | None) -> str:
 
 def named_size(figure: Figure) -> str:
     """Named, unless it is the test's own peak."""
-    subject = _subject(figure)
+    subject = subject_of(figure)
     return format_size(figure.size) + ("" if subject == "peak" else f" as {subject}")
 
 
-def _subject(each: Figure | Difference) -> str:
+def subject_of(each: Figure | Difference) -> str:
     return each.figure + (f" of {each.kind} {each.name!r}" if each.name else "")
 
 
 def _as_shown(difference: Difference) -> tuple[str, int, int]:
     """The table's figures, unless they would give another change than the one that is gated."""
-    subject, (then, now) = _subject(difference), difference.corrections
+    subject, (then, now) = subject_of(difference), difference.corrections
     if then == now:
         return subject, difference.old - then, difference.new - now
     aside = "leaving out cuBLAS's workspaces and what depends on timing"

@@ -3,6 +3,9 @@
 const MOST_LABELLED_PHASES = 12;
 const MOST_SHADED_PHASES = 200;
 const MOST_DROPS = 16;
+const STAGE_TINTS = { forward: "teal", backward: "violet", optimizer: "green" };
+const STAGE_STRIP = 0.06; // of the timeline's height
+const LEAST_SHARE_OF_CARD = 0.2; // a test that fills less would be a flat line on the card's scale
 const MOST_CURVES = 24;
 const [LETTER_WIDTH, TICK_WIDTH, PADDING] = [5, 75, 44]; // pixels, as are the next
 const TIMELINE_MARGIN = { l: 72, r: 112, b: 28, autoexpand: false }; // fixed, so that two charts line up
@@ -15,8 +18,8 @@ const translucent = (hex, alpha) => `rgba(${hex.match(/\w\w/g).map((h) => parseI
 // Plotly reads tags and entities in labels, links included.
 const label = (text) => String(text).replace(/[&<>]/g, (char) => `&#${char.charCodeAt(0)};`);
 
-function draw(node, { traces, layout, top }) {
-  const [unit, factor] = unitOf(top);
+function draw(node, { traces, layout, top, isSize = true }) {
+  const [unit, factor] = isSize ? unitOf(top) : ["", 1];
   const scaled = (y) => (y === null ? null : y / factor);
   const axis = { gridcolor: color("line"), zerolinecolor: color("line"), automargin: true };
   return Plotly.newPlot(
@@ -72,6 +75,7 @@ function timeAxisOf(test, width) {
   return timeAxis([
     ...Object.values(test.timeline).flat().flatMap((row) => row.slice(0, 2)),
     ...shadedPhases(test).flatMap((phase) => [phase.start, phase.end]),
+    ...test.stages.flatMap(({ start, end }) => [start, end]),
   ], width);
 }
 
@@ -103,7 +107,8 @@ function timelineChart(test, width) {
       },
     ].filter(Boolean);
   });
-  traces.push(...limitTraces(test, phases, at, xaxis.range));
+  const top = highest(stretches.map((row) => row[2]));
+  traces.push(...limitTraces(test, phases, at, xaxis.range), ...stageTraces(test.stages, at, top));
   const shapes = phases.map((phase) => ({
     type: "rect", layer: "below", yref: "paper", y0: 0, y1: 1, x0: at(phase.start), x1: at(phase.end),
     fillcolor: translucent(color("muted"), 0.08), line: { width: 1, color: color("card") },
@@ -123,10 +128,26 @@ function timelineChart(test, width) {
     };
   });
   const margin = { ...TIMELINE_MARGIN, t: 24 + 16 * highest(depths) };
-  return { traces, layout: { xaxis, shapes, annotations, margin }, top: highest(stretches.map((row) => row[2])) };
+  return { traces, layout: { xaxis, shapes, annotations, margin }, top };
 }
 
-// The same time, counted from zero and on the scale of the whole card.
+// A strip under the curve, which says what the model was doing.
+function stageTraces(stages, at, top) {
+  return Object.entries(STAGE_TINTS).flatMap(([name, tint]) => {
+    const spans = stages.filter((stage) => stage.name === name);
+    const y = -STAGE_STRIP * top;
+    return spans.length ? [{
+      name, mode: "lines", line: { color: color(tint), width: 9 }, cliponaxis: false,
+      x: spans.flatMap(({ start, end }) => [at(start), (at(start) + at(end)) / 2, at(end), null]),
+      y: spans.flatMap(() => [y, y, y, null]),
+      hovertext: spans.flatMap((_, index) => Array(4).fill(`${name} ${index + 1}`)),
+    }] : [];
+  });
+}
+
+const fillsLittle = ({ capacity, room }) => capacity - room < LEAST_SHARE_OF_CARD * capacity;
+
+// The same time, counted from zero. It has the scale of the whole card, unless the test fills little.
 function cardChart(test, device, width) {
   const { capacity, reserved, room, lacks_context: lacksContext, levels } = test.cards[device];
   const { at, xaxis } = timeAxisOf(test, width);
@@ -138,13 +159,16 @@ function cardChart(test, device, width) {
     fill: "tonexty", fillcolor: translucent(color(tint), 0.2),
   });
   const outside = Math.max(capacity - room - reserved, 0);
+  const most = highest(levels.flat());
+  const showsCard = !fillsLittle(test.cards[device]);
+  const showsContext = !lacksContext && (showsCard || most >= LEAST_SHARE_OF_CARD * (most + outside));
   const traces = [
     band("requested", "accent", (requested) => requested),
     band("reserved", "teal", (_, held) => held),
-    !lacksContext && band("+ context", "muted", (_, held) => held + outside),
-    { name: "capacity", mode: "lines", x: xaxis.range, y: [capacity, capacity], line: { color: color("red"), width: 1.5 } },
+    showsContext && band("+ context", "muted", (_, held) => held + outside),
+    showsCard && { name: "capacity", mode: "lines", x: xaxis.range, y: [capacity, capacity], line: { color: color("red"), width: 1.5 } },
   ].filter(Boolean);
-  return { traces, layout: { xaxis, margin: { ...TIMELINE_MARGIN, t: 6 } }, top: capacity };
+  return { traces, layout: { xaxis, margin: { ...TIMELINE_MARGIN, t: 6 } }, top: showsCard ? capacity : most + outside * showsContext };
 }
 
 // A phase's figures count from the level at which it began, so each limit is drawn as far from
@@ -159,7 +183,7 @@ function limitTraces(test, phases, at, whole) {
     for (const section of [test, ...phases]) {
       const [limit, figure] = limitOf(section) ?? [];
       const worst = Object.keys(section.devices).find((d) => section.devices[d].peak === section.peak);
-      if (figure == null || !test.timeline[worst]) continue;
+      if (figure == null || limit == null || !test.timeline[worst]) continue;
       const within = test.timeline[worst].filter(
         ([start, end]) => section === test || (section.start < (start + end) / 2 && (start + end) / 2 < section.end),
       );

@@ -21,18 +21,21 @@ function showDetail(test) {
     tags(test),
     test.failures.map(({ check, code, phase, fixture, message }) => {
       const section = fixture ? `fixture ${fixture}` : phase;
-      const [kind, title] = code === "improved" ? ["gain", "improved"] : ["failure", check];
+      const [kind, title] = code?.endsWith("improved") ? ["gain", "improved"] : ["failure", check];
       return callout(kind, section ? `${title} in ${section}` : title, message);
     }),
     test.hints.filter((hint) => !messages.includes(hint)).map((hint) => callout("hint", "hint", hint)),
     figureTiles(test),
+    test.capacities.length && [heading("Capacities", "numbers that must not fall"), capacityTable(test.capacities)],
     partsOfPeak(test),
     Object.values(test.timeline).some((rows) => rows.length) && [
       heading("Timeline", "the highest level in each stretch of time; short stretches are widened"),
       chart(timelineChart(test, detail.clientWidth)),
     ],
     test.fullest && [
-      heading(Object.keys(test.cards).length > 1 ? `On the fullest card, GPU ${test.fullest.device}` : "On the card", test.fullest.text),
+      heading(Object.keys(test.cards).length > 1 ? `On the fullest card, GPU ${test.fullest.device}` : "On the card", [
+        test.fullest.text, fillsLittle(test.cards[test.fullest.device]) && "; the card's capacity is off the scale",
+      ]),
       test.cards[test.fullest.device].levels.length && chart(cardChart(test, test.fullest.device, detail.clientWidth), "chart low"),
     ],
     traceTables(test),
@@ -52,7 +55,6 @@ function showDetail(test) {
   for (const [node, figure] of charts) draw(node, figure);
 }
 
-const heading = (text, remark) => element("h3", {}, text, remark && element("small", {}, remark));
 const notesOf = (owner) => owner.notes.length && element("small", {}, owner.notes.join("; "));
 
 // An idle card is news only when it was meant to share the work.
@@ -99,6 +101,13 @@ function figureTable(names, rows) {
   const shown = figuresIn(rows.map(([, figures]) => figures));
   const cells = ([labels, figures]) => [...labels, ...shown.map((name) => sized(figures[name]))];
   return table([...names, ...shown], rows.map(cells), names.length);
+}
+
+function capacityTable(capacities) {
+  return table(["Capacity", "against baseline"], capacities.map(([name, fixture, costs, change, hasFallen]) => [
+    [element("code", {}, name), element("small", {}, [fixture && `fixture ${fixture}`, costs].filter(Boolean).join(": "))],
+    element("span", hasFallen ? { class: "up" } : {}, change),
+  ]));
 }
 
 function processTable(processes) {

@@ -33,6 +33,8 @@ function fill(node, children) {
   return node;
 }
 
+const heading = (text, remark) => element("h3", {}, text, remark && element("small", {}, remark));
+
 function sized(bytes, tag = "span") {
   const attributes = bytes === null ? { class: "unknown" } : { title: `${grouped(bytes)} bytes` };
   return element(tag, attributes, size(bytes));

@@ -1,0 +1,1 @@
+"""The `diff` and `log` commands: how baselines have changed, from git alone."""
