@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from _pytest.pytester import SysModulesSnapshot
@@ -11,6 +12,7 @@ from support import Suite
 
 import pytest_gpumem
 from pytest_gpumem import simulator
+from pytest_gpumem.cli import main
 
 SIMULATED_GPUS = "a100-40gb:2"
 OTHER_PLUGINS = (
@@ -80,6 +82,22 @@ def suite(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in OTHER_PLUGINS))
     yield Suite(pytester)
     gc.unfreeze()  # a suite that froze objects itself would switch off the plugin's own freezing
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the pytest-gpumem command in this process."""
+
+    def cli(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return cli
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from report.samples import FORMAT_1, failure, many, sample, save
@@ -20,17 +19,8 @@ COMMAND = Path(sysconfig.get_path("scripts"), "pytest-gpumem")
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def cli(*words):
-        try:
-            status = main([str(word) for word in words])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
     return cli
 
 

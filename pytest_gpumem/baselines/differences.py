@@ -84,10 +84,14 @@ def differences(old: Entry, new: Entry, only_moved: bool = False) -> list[Differ
     for kind, name, then in records(old):
         now = after.get((kind, name), {})
         are_corrected_alike = then.get("corrections") == now.get("corrections")
+        has_corrections = "corrections" in then or "corrections" in now
         for figure in FIGURES:
             if figure not in then or figure not in now:
                 continue
             if only_moved and are_corrected_alike and then[figure] == now[figure]:
+                continue
+            if type(then[figure]) is type(now[figure]) is int and not has_corrections:
+                found.append(Difference(kind, name, figure, then[figure], now[figure]))
                 continue
             plain = recorded_sizes(then, figure), recorded_sizes(now, figure)
             sizes = repeatable_sizes(then, figure), repeatable_sizes(now, figure)

@@ -142,6 +142,8 @@ _ENCODE = json.JSONEncoder(sort_keys=True).encode
 
 
 def _check_counts(line: Record, gpus: int) -> None:
+    if gpus == 1 and "corrections" not in line and list not in map(type, line.values()):
+        return
     figures = {figure: line[figure] for figure in FIGURES if figure in line}
     figures |= {f"corrections.{name}": by for name, by in line.get("corrections", {}).items()}
     for figure, sizes in figures.items():

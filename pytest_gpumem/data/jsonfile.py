@@ -67,7 +67,8 @@ def parse_lines(data: bytes, name: str) -> list[tuple[int, object]]:
                 value, at = decoder.raw_decode(text, start.start())
             except DamagedFile as error:
                 raise DamagedFile(str(error).replace(name, f"{name}, line {number}", 1)) from None
-            values.append((number, _not_too_deep(value)))
+            brackets = text.count("{", start.start(), at) + text.count("[", start.start(), at)
+            values.append((number, _not_too_deep(value) if brackets > MAX_DEPTH else value))
             number += text.count("\n", start.start(), at)
     return values
 

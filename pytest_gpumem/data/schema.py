@@ -93,7 +93,8 @@ def _reader(annotation: Any, default: Default) -> _Reader:
     if origin is list:
         return _sequence(arguments[0], _reader(arguments[0], default))
     if origin is dict:
-        return _mapping(_reader(arguments[1], default))
+        is_free = arguments[1] is Any
+        return _scalar(dict) if is_free else _mapping(_reader(arguments[1], default))
     kinds = arguments or (annotation,)
     if all(kind in _NAMES for kind in kinds):
         return _scalar(*kinds)
@@ -159,12 +160,19 @@ def _record(fields: dict[str, Any], required: Container[str], default: Default) 
     readers = {key: _reader(annotation, default) for key, annotation in fields.items()}
     as_dict = _scalar(dict)
 
+    needed = [key for key in fields if key in required]
+    # Most figures are 0, so each field remembers the last plain number that it took as it was.
+    last: dict[str, int] = {}
+
     def read(value: Any) -> Any:
         record = dict(as_dict(value))
-        for key, reader in readers.items():
-            if key in record:
-                record[key] = _at(".{}", key, reader, record[key])
-            elif key in required:
+        for key, item in record.items():
+            if (type(item) is not int or last.get(key) != item) and key in readers:
+                record[key] = _at(".{}", key, readers[key], item)
+                if type(item) is int:
+                    last[key] = item
+        for key in needed:
+            if key not in record:
                 record[key] = default(key, fields[key])
         return record
 

@@ -46,6 +46,8 @@ class Change:
     moved: list[Difference] = field(default_factory=list)
     capacities: list[CapacityChange] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    is_traced: bool = False
+    """Both entries have been given whatever traces there are."""
     size: int = 0
     """In bytes: the largest rise or fall, or else the entry's peak."""
 

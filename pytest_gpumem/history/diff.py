@@ -70,6 +70,7 @@ def _add_traces(repository: Repository, changes: list[Change], commit: str) -> N
         if change.pairing.old and change.pairing.new and change.old_key:
             old[change.pairing.old.stem][change.old_key] = change.old
             new[change.pairing.new.stem][change.key] = change.new
+            change.is_traced = True
     for side in (old, new):
         for stem, document in side.items():
             nodeids = {key.nodeid for key in document}

@@ -57,8 +57,8 @@ class Repository:
         listing = ("for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
         refs = dict(line.split(" ") for line in self._ask(*listing).splitlines())
         default = refs.get("refs/remotes/origin/HEAD", "").removeprefix("refs/remotes/origin/")
-        # A clone of a working copy takes whichever branch was checked out there for the default.
-        for name in ("main", "master", default):
+        # A shallow clone takes the one branch that it has for the default.
+        for name in ("main", "master", *[default] * (not self._is_shallow())):
             # The local branch or a remote one may be behind, and git picks the nearer base.
             pattern = rf"refs/(heads|remotes/[^/]+)/{re.escape(name)}"
             if tips := [ref for ref in refs if re.fullmatch(pattern, ref)]:

@@ -57,7 +57,7 @@ def details(change: Change) -> list[str]:
 def causes(change: Change) -> Iterator[str]:
     """The kinds of memory and the source lines behind its largest rise, if both were traced."""
     traced = []
-    for each in change.moved if change.status == "grew" else ():
+    for each in change.moved if change.is_traced else ():
         old, new = (find_record(e, each.kind, each.name) or {} for e in (change.old, change.new))
         # own_peak has a trace of its own only where it differs from peak's.
         has_own = all(each.figure in record.get("sites", ()) for record in (old, new))

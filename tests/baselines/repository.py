@@ -31,9 +31,9 @@ class Git:
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout
 
-    def commit(self):
+    def commit(self, subject="Change"):
         self("add", "--all")
-        self("commit", "--allow-empty", "--message=Change")
+        self("commit", "--allow-empty", f"--message={subject}")
 
     def diverge(self, ours, theirs):
         """Commit what `theirs()` does on the branch "other", and what `ours()` does on main."""
