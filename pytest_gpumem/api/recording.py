@@ -18,11 +18,11 @@ from pytest_gpumem.data.secrets import without_secrets
 from pytest_gpumem.judge.attempt import Attempt
 from pytest_gpumem.judge.explain import AWAITS_BACKWARD
 from pytest_gpumem.measure.ledger.blocks import Block
-from pytest_gpumem.measure.measurement import Measurement, Needs
-from pytest_gpumem.measure.section import OpenSection, numbered
+from pytest_gpumem.measure.measurement import Measurement, Needs, numbered
 
 if TYPE_CHECKING:
     from pytest_gpumem.measure.meter import Meter
+    from pytest_gpumem.measure.section import OpenSection
 
 
 class Surroundings(Protocol):

@@ -170,6 +170,12 @@ class Measurement:
         return values if values and None not in values.values() else None
 
 
+def numbered(name: str, taken: dict[str, int]) -> str:
+    """`name` the first time, then `name#2` and so on."""
+    taken[name] = taken.get(name, 0) + 1
+    return name if taken[name] == 1 else numbered(f"{name}#{taken[name]}", taken)
+
+
 def _worst_of(name: str) -> property:
     return property(lambda measurement: measurement.worst(name), doc=f"{FIGURES[name].meaning}.")
 

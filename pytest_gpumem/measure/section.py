@@ -23,7 +23,7 @@ from pytest_gpumem.measure.ledger.processes import (
     with_release,
 )
 from pytest_gpumem.measure.ledger.span import Step
-from pytest_gpumem.measure.measurement import Measurement, Needs, ProcessFigures
+from pytest_gpumem.measure.measurement import Measurement, Needs, ProcessFigures, numbered
 from pytest_gpumem.measure.tracing.sites import Project
 from pytest_gpumem.measure.tracing.trace import Trace
 
@@ -265,9 +265,3 @@ class OpenSection:
 def _figures(totals: defaultdict[int, Step], unknown: dict[str, str]) -> dict[int, Figures]:
     host = totals[HOST]
     return {d: figures_of(totals[d], host, unknown) for d in sorted(totals) if d != HOST}
-
-
-def numbered(name: str, taken: dict[str, int]) -> str:
-    """`name` the first time, then `name#2` and so on."""
-    taken[name] = taken.get(name, 0) + 1
-    return name if taken[name] == 1 else numbered(f"{name}#{taken[name]}", taken)
