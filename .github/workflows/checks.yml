@@ -3,6 +3,7 @@ name: Checks
 
 on:
   pull_request:
+  merge_group:
   push:
     branches: [main]
 
