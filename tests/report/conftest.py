@@ -32,8 +32,10 @@ def open_report(browser, tmp_path):
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda sent: sent.url != path.as_uri() and problems.append(sent.url))
 
-    def open_report(results, link=""):
-        write_report("html", results, path)
+    def open_report(results=None, link=""):
+        """With no results, the page that the test has written to report.html."""
+        if results:
+            write_report("html", results, path)
         page.goto(path.as_uri() + link)
         return page
 

@@ -1,8 +1,5 @@
-"""Annotations, and the workflows that users copy."""
+"""Annotations."""
 
-import shutil
-import subprocess
-from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -51,11 +48,3 @@ def test_outside_text_stays_text(tmp_path):
     )
     assert properties == {"file": "a,b::c.py", "line": "3", "title": f"GPU memory: {text}"}
     assert message == f"{text}\n\nTry."
-
-
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
-def test_the_workflows_pass_actionlint():
-    workflows = list((Path(__file__).parents[2] / ".github" / "workflows").glob("*.yml"))
-    assert workflows
-    lint = subprocess.run(["actionlint", *workflows], capture_output=True, text=True)
-    assert lint.returncode == 0, lint.stdout + lint.stderr

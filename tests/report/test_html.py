@@ -1,5 +1,8 @@
 """The HTML report in a real browser."""
 
+import pytest
+from baselines.repository import Git, isolate_git
+from history.stored import line, store
 from playwright.sync_api import expect
 from report.samples import AWKWARD, FORMAT_1, awkward, many, run_of, sample
 from support import MiB
@@ -111,6 +114,68 @@ def test_five_thousand_tests_make_few_elements(open_report):
     expect(page.locator("#count")).to_have_text("1 of 5,000 tests")
     page.keyboard.press("Enter")
     expect(page.locator("h2")).to_have_text("test_it.py::test_4999")
+
+
+def test_the_timeline_marks_the_parts_of_a_training_step(open_report):
+    test = sample()
+    start, end = test["timeline"]["0"][0][0], test["timeline"]["0"][-1][1]
+    names, width = ["forward", "backward", "optimizer"], (end - start) / 3
+    test["stages"] = [
+        {"name": name, "start": start + width * n, "end": start + width * (n + 0.9)}
+        for n, name in enumerate(names)
+    ]
+    page = open_report(run_of(test))
+    expect(page.locator(".legendtext")).to_contain_text(names)
+    curves = page.locator(".chart").first.evaluate("node => node.data.map(t => [t.name, t.x])")
+    places = [x for name in names for x in dict(curves)[name] if x is not None]
+    assert (len(places), places) == (9, sorted(set(places)))
+
+
+@pytest.mark.parametrize(
+    ("reserved", "curves"),
+    [
+        (20 * MiB, ["requested", "reserved"]),
+        (1024 * MiB, ["requested", "reserved", "+ context"]),
+        (30_000 * MiB, ["requested", "reserved", "+ context", "capacity"]),
+    ],
+)
+def test_the_card_chart_has_a_scale_that_shows_the_test(open_report, reserved, curves):
+    test, capacity = sample(), 40_000 * MiB
+    card = {"capacity": capacity, "reserved": reserved, "room": capacity - reserved - 400 * MiB}
+    levels = [[reserved // 2, reserved]] * len(test["timeline"]["0"])
+    page = open_report(
+        run_of(test | {"cards": {"0": card | {"lacks_context": False, "levels": levels}}})
+    )
+    assert list(drawn := charts(page)[1]) == curves
+    top = page.locator(".chart.low").evaluate("node => node.layout.yaxis.range[1]")
+    assert 0.5 < max(drawn["reserved"]) / top <= 1
+
+
+def test_an_error_of_the_whole_run_heads_the_page(open_report):
+    page = open_report(run_of(sample()) | {"exit_status": 1, "errors": [AWKWARD]})
+    expect(page.locator("h1")).to_contain_text("the run failed")
+    expect(page.get_by_role("alert").locator("pre")).to_have_text(AWKWARD)
+
+
+def test_the_log_draws_each_baseline_over_the_commits(open_report, cli, tmp_path, monkeypatch):
+    isolate_git(monkeypatch)
+    git = Git(tmp_path / "project")
+    monkeypatch.chdir(git.path)
+    other = line(f"a.py::{AWKWARD}", 1)
+    store(git, line("test_step", 10, capacities={"tokens": 9}), other, commit=AWKWARD)
+    store(git, line("test_step", 30, capacities={"tokens": 5}), other, commit="Grow")
+    store(git, line("test_steps", 20, capacities={"tokens": 5}), commit="Rename")
+    assert cli("log", f"--html={tmp_path / 'report.html'}").status == 0
+    page = open_report()
+    expect(listed(page)).to_have_text(["test_steps", AWKWARD])
+    memory, capacity = charts(page)
+    assert (memory["peak"], capacity["capacity tokens"]) == ([10, 30, 20, 20], [9, 5, 5, 5])
+    expect(page.locator("td .tag")).to_have_text(["improved", "lost capacity", "added"])
+    page.get_by_label("Filter baselines").fill("onerror")
+    choose(page, "onerror")
+    assert charts(page)[0]["peak"] == [1, 1, None, None]
+    expect(page.locator("td small")).to_have_text(["Rename", AWKWARD])
+    expect(page.locator("img, a")).to_have_count(0)
 
 
 def test_no_tests(open_report):

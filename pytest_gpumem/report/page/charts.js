@@ -3,7 +3,7 @@
 const MOST_LABELLED_PHASES = 12;
 const MOST_SHADED_PHASES = 200;
 const MOST_DROPS = 16;
-const STAGE_TINTS = { forward: "teal", backward: "violet", optimizer: "green" };
+const STAGE_TINTS = { forward: "teal", backward: "violet", optimizer: "amber" };
 const STAGE_STRIP = 0.06; // of the timeline's height
 const LEAST_SHARE_OF_CARD = 0.2; // a test that fills less would be a flat line on the card's scale
 const MOST_CURVES = 24;
@@ -137,7 +137,9 @@ function stageTraces(stages, at, top) {
     const spans = stages.filter((stage) => stage.name === name);
     const y = -STAGE_STRIP * top;
     return spans.length ? [{
-      name, mode: "lines", line: { color: color(tint), width: 9 }, cliponaxis: false,
+      name, mode: "lines+markers", line: { color: color(tint), width: 9 }, cliponaxis: false,
+      // An optimizer's step can be too short to see as a line.
+      marker: { symbol: "line-ns", size: 6, line: { color: color(tint), width: 2 } },
       x: spans.flatMap(({ start, end }) => [at(start), (at(start) + at(end)) / 2, at(end), null]),
       y: spans.flatMap(() => [y, y, y, null]),
       hovertext: spans.flatMap((_, index) => Array(4).fill(`${name} ${index + 1}`)),
