@@ -1,4 +1,4 @@
-"""The workflows and the recipes that users copy. Their shell steps run here, on real repositories."""
+"""The workflows and recipes that users copy. Their shell steps run here, on real repositories."""
 
 import os
 import re
