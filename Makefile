@@ -11,11 +11,12 @@ RECORDING ?= recording.json
 VLLM ?= 0.33 0.36
 VLLM_TESTS ?= examples/vllm tests/servers/test_real_vllm.py \
 	tests/test_docs.py::test_the_server_guide_runs_vllm
+SGLANG ?= 0.5.23
 GPU ?= --gpumem-simulate=a100-40gb:2 --gpumem-value-limit=0
 
-.PHONY: demo test older-torch hardware vllm
+.PHONY: demo test older-torch hardware vllm sglang
 .NOTPARALLEL: older-torch vllm
-.PRECIOUS: .venv-torch/%/.installed .venv-vllm/%/.installed
+.PRECIOUS: .venv-torch/%/.installed .venv-vllm/%/.installed .venv-sglang/%/.installed
 .DELETE_ON_ERROR:
 
 demo: .venv/.models
@@ -43,6 +44,15 @@ vllm-%: .venv-vllm/%/.installed
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-vllm/$*/bin/pytest $(VLLM_TESTS) $(GPU) \
 		--gpumem-trace -o gpumem_own_code=vllm --xfail-tb --tb=short --show-capture=no \
 		--disable-warnings --durations=6
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-vllm/$*/bin/python examples/servers/demo.py vllm
+
+sglang: .venv-sglang/$(SGLANG)/.installed
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(<D)/bin/python examples/servers/demo.py sglang
+
+.venv-sglang/%/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(INSTALL) --python $(@D) --editable ".[models]" "sglang==$*"
+	touch $@
 
 # vLLM pins its own torch. uv stores once the 7 GB that two releases have in common.
 .venv-vllm/%/.installed: pyproject.toml | $(UV)

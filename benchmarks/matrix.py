@@ -28,10 +28,6 @@ MODELS = [
 ]
 QUANTS = ["bf16", *shipped.NAMES, "torchao-int4", "torchao-int8", "torchao-fp8"]
 ENGINES = {"transformers": "h100-80gb", "vllm": "a100-80gb"}
-"""The card for each. On an H100, vLLM would spend minutes compiling kernels for each format."""
-# Humming compiles for minutes in each format. vLLM's next choice is Marlin.
-_HUMMING = (f"Humming{kind}LinearKernel" for kind in ("", "Fp8", "Int8", "MxFp4", "NvFp4"))
-NO_HUMMING = {"VLLM_DISABLED_KERNELS": ",".join(_HUMMING)}
 CASE = Path(__file__).with_name("matrix_case.py")
 
 
@@ -47,7 +43,7 @@ def run_cell(lab: Lab, engine: str, model: str, quant: str) -> dict[str, object]
 
 
 def measure(path: Path, engine: str, models: list[str], quants: list[str]) -> None:
-    with open_lab(os.environ | NO_HUMMING, ENGINES[engine]) as lab:
+    with open_lab(dict(os.environ), ENGINES[engine]) as lab:
         (lab.folder / CASE.name).write_text(CASE.read_text())
         for model, quant in ((model, quant) for model in models for quant in quants):
             if (key := f"{engine} {model} {quant}") not in read(path):

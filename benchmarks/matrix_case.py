@@ -36,11 +36,18 @@ def test_transformers(cell, facts):
 def test_vllm(cell, facts, capfd):
     options = {"enforce_eager": True, "max_model_len": 448, "max_num_seqs": 4}
     try:
-        with vllm.start(*cell, max_num_batched_tokens=512, **options) as llm:
+        with vllm.start(*cell, max_num_batched_tokens=2048, **options) as llm:
             from vllm import SamplingParams
 
             sampling = SamplingParams(max_tokens=2, detokenize=False)
-            llm.generate({"prompt_token_ids": [7] * TOKENS}, sampling, use_tqdm=False)
+            prompt = {"prompt_token_ids": [7] * TOKENS}
+            if cell[0].is_encoder_decoder:
+                sound = {
+                    "prompt": "",
+                    "multi_modal_data": {"audio": (torch.zeros(16_000).numpy(), 16_000)},
+                }
+                prompt = {"encoder_prompt": sound, "decoder_prompt": prompt}
+            llm.generate(prompt, sampling, use_tqdm=False)
     finally:
         log = "".join(capfd.readouterr())
         # The engine's own process has the cause, and this one only "initialization failed".

@@ -16,8 +16,8 @@ INTRODUCTION = """\
 [`benchmarks/matrix.py`](../benchmarks/matrix.py) writes this page. Each cell loads the first four
 layers of [a hollow model](models.md), and runs a prompt of 256 tokens. It gives the GiB that the
 loaded weights take, or what refuses. All figures are simulated: transformers {transformers} ran on
-an H100, and vLLM {vllm} on an A100, eagerly, with Marlin's kernels in place of Humming's, which
-compile for minutes. For a whole model's size, use [`fit`](models.md#will-it-fit).
+an H100, and vLLM {vllm} on an A100, eagerly, with [the kernels that need no
+compiler](serving.md#kernels). For a whole model's size, use [`fit`](models.md#will-it-fit).
 """
 MARKS = """\
 † The first forward pass unpacks the weights to 16 bits. ‡ The experts stay unquantized. Both get a
@@ -32,7 +32,6 @@ REFUSALS = {
     "dtype": ("same dtype", "compressed-tensors unpacks to bf16, and this model is in fp16."),
     "layout": ("experts fused", "This plugin does not know how such experts are laid out."),
     "kernel error": ("not implemented for 'Char'", "vLLM's own kernel rejects this int8 input."),
-    "tokenizer": ("requires a tokenizer", "vLLM needs one for a multimodal model."),
 }
 """By name: how its error is recognised, and what it means."""
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from pytest_gpumem.baselines.entries import Record
-from pytest_gpumem.checks.failure import PASSED, Failure, Findings, combined, failed
+from pytest_gpumem.checks.failure import Failure, Findings, combined, failed
 from pytest_gpumem.checks.section import Circumstances, Section
 from pytest_gpumem.checks.sharing.change import StateChange
 from pytest_gpumem.data.capacities import (
     ALLOWED_PERCENT,
     CACHE,
+    OTHER_PROCESSES,
     Capacity,
     format_number,
     has_fallen,
@@ -58,17 +59,19 @@ def _check_each(
 
 
 def _compare(section: Section, name: str, old: Capacity, new: Capacity) -> Findings:
-    moved = movement(old.number, new.number)
-    if has_fallen(old.number, new.number):
+    number = new.beside(old.others) if old.costs else new.number
+    moved = movement(old.number, number)
+    notes = [Note("capacity_corrected", name=name, number=format_number(number))]
+    notes *= number != new.number
+    if has_fallen(old.number, number):
         cause = Note(
             "capacity_fell", name=name, section=section.id, moved=moved, allowed=ALLOWED_PERCENT
         )
         details = tuple(_where_the_room_went(old, new)) if old.costs and new.costs else ()
-        return failed(Failure("capacity", section.id, cause, subject=name, details=details))
-    if has_risen(old.number, new.number):
-        gain = Note("capacity_improved", name=name, moved=moved)
-        return Findings(incomplete=[gain], checked=True)
-    return PASSED
+        failure = Failure("capacity", section.id, cause, subject=name, details=details)
+        return Findings([failure], notes=notes, checked=True)
+    gains = [Note("capacity_improved", name=name, moved=moved)] * has_risen(old.number, number)
+    return Findings(notes=notes, incomplete=gains, checked=True)
 
 
 def _where_the_room_went(old: Capacity, new: Capacity) -> Iterator[str]:
@@ -86,5 +89,5 @@ def _rises(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:
     return [
         f"{'+' + format_size(rise):>13}  {use}, now {format_size(new[use])}"
         for rise, use in rises
-        if use != CACHE and rise >= MiB
+        if use not in (CACHE, OTHER_PROCESSES) and rise >= MiB
     ]

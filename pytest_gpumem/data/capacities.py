@@ -12,12 +12,24 @@ ALLOWED_PERCENT: Final = 2
 NOTE: Final = "capacity"
 CACHE: Final = "cache"
 """Among a server's costs, the bytes of the cache itself. The others compete with it."""
+OTHER_PROCESSES: Final = "contexts and other processes"
+"""What the cache lost to whatever was on the card first, which follows the order of tests."""
 
 
 class Capacity(NamedTuple):
     number: float
     costs: Mapping[str, int] = {}
     """For a server: the bytes on its card, by what they went to."""
+
+    def beside(self, others: int) -> float:
+        """What the number would be if other processes took that many bytes."""
+        if not self.costs.get(CACHE):
+            return self.number
+        return round(self.number * (1 + (self.others - others) / self.costs[CACHE]))
+
+    @property
+    def others(self) -> int:
+        return self.costs.get(OTHER_PROCESSES, 0)
 
 
 def record(name: str, number: float, costs: Mapping[str, int] = {}) -> None:

@@ -43,6 +43,8 @@ _MEASURING = {
     "managed": "{size:size} of unified memory, such as a paged optimizer's state, is in neither "
     "peak nor total",
     "capacity": "capacity {name!r} is {number}",
+    "other_kernels": "{engine} had no kernels from {lacking}, and may prefer those where it has "
+    "them{ran:?; it ran %}",
     "remapped": "memory on cuda:{device} was mapped or unmapped between two boundaries, so total "
     "and the room may be off; give sleeping and waking a phase each",
     "context_counted": "non_torch on cuda:{device} may include the CUDA context that it opened",
@@ -136,12 +138,14 @@ _BASELINES = {
     "capacity_fell": "capacity {name!r} in {section} fell: {moved}, and {allowed}% is allowed.\n"
     f"{_IF_INTENDED} and commit the change.",
     "tokens_cost_more": "Each token takes {now:size} of cache, up from {then:size}; check the "
-    "cache's dtype.",
+    "cache's dtype, and with sliding windows the longest request allowed.",
     "cache_was_given_less": "The cache has {now:size}, down from {then:size}, and nothing else "
     "grew; check the server's share of the card, and what else is on it.",
     "lost_capacity": "{section} no longer gives capacity {name!r}, whose baseline is {baseline}.\n"
     f"{_IF_INTENDED} and commit the change.",
     "capacity_not_recorded": "capacity {name!r} in {section} is not yet in its baseline",
+    "capacity_corrected": "capacity {name!r} is compared as {number}, since other processes held "
+    "another share of the card than in its baseline",
     "capacity_improved": "capacity {name!r} has improved: {moved}; record the gain with "
     "--gpumem-update-baselines",
     "gives_back_less": "{section} gives back {actual:size} where its baseline gives back "

@@ -1,1 +1,5 @@
-"""Real inference servers for memory tests, with no weights and no network."""
+"""Real inference servers, started with no weights and no network."""
+
+from pytest_gpumem.servers.http import Server, ServerError
+
+__all__ = ["Server", "ServerError"]

@@ -9,9 +9,11 @@ from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.simulator.faults import hide_from_nvml, inject_error, lag, lazy_kernels
 from pytest_gpumem.simulator.ranks import one_rank
 from pytest_gpumem.simulator.simulation import Simulation, activate, active, without_simulation
+from pytest_gpumem.simulator.values.machine_code import NO_MACHINE_CODE
 from pytest_gpumem.simulator.values.routing import routing
 
 __all__ = [
+    "NO_MACHINE_CODE",
     "Card",
     "Simulation",
     "SimulatorError",

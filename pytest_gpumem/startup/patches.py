@@ -148,3 +148,9 @@ VLLM_RUNNING = Patch()
 """Inside `servers.vllm.start`, vLLM stays off the network, and its workers give their profiles."""
 VLLM_STARTING = Patch()
 """While vLLM starts, it learns where its engine runs, and its log records keep no tensor alive."""
+VLLM_FROZEN = Patch()
+"""While vLLM starts, its garbage collections leave out the objects that are older."""
+VLLM_ENDING = Patch()
+"""While vLLM ends, its garbage collections are put off until it has."""
+SGLANG_SCHEDULER = Patch()
+"""Never undone: a scheduler of SGLang's, in a process of its own, reports on its card."""

@@ -14,6 +14,7 @@ SERVER = """
     @pytest.fixture(scope="module")
     def {fixture}():
         costs = dict(weights={weights} * MiB, profile=MiB, cache={cache} * MiB)
+        costs[capacities.OTHER_PROCESSES] = {others} * MiB
         capacities.record("kv_cache_tokens", {tokens}, costs)
 
     @pytest.mark.gpumem
@@ -28,7 +29,7 @@ def write(suite, *calls, name="test_it"):
     suite.write(f"def {name}(gpumem): {body}")
 
 
-def write_server(suite, tokens=1024, weights=100, cache=1024, fixture="server"):
+def write_server(suite, tokens=1024, weights=100, cache=1024, others=0, fixture="server"):
     suite.write(SERVER.format(**locals()))
 
 
@@ -111,6 +112,14 @@ def test_a_wider_fixtures_fails_each_user_and_says_where_the_room_went(suite, ch
     [failure] = run.tests["test_it[2]"]["failures"]
     assert failure["fixture"] == changes.get("fixture", "server")
     assert cause in failure["message"]
+
+
+@pytest.mark.parametrize(("tokens", "fails"), [(512, False), (480, True)])
+def test_what_was_on_the_card_first_is_allowed_for(suite, tokens, fails):
+    write_server(suite)
+    suite.run(UPDATE)
+    write_server(suite, tokens=tokens, cache=tokens, others=512)
+    assert bool(suite.run(COMPLETE).ret) == fails
 
 
 def test_a_baseline_from_before_servers_gave_their_capacity_passes_a_strict_run(suite):

@@ -1,7 +1,9 @@
-"""`start` on the real engine. `make vllm` runs these; without vLLM they are skipped."""
+"""`start` and `serve` on the real engine. `make vllm` runs these; without vLLM they are skipped."""
 
+import base64
 import gc
 import importlib.util
+import io
 import os
 import socket
 import subprocess
@@ -9,10 +11,10 @@ import sys
 
 import pynvml
 import pytest
-from support import MiB
+from support import UPDATE, GiB, MiB, codes, fresh_gpu, phase
 
 from pytest_gpumem import models
-from pytest_gpumem.servers import vllm
+from pytest_gpumem.servers import ServerError, vllm
 
 # Not a skipif: merely collecting a marked test makes this run track every other test's children.
 if not importlib.util.find_spec("vllm"):
@@ -127,9 +129,99 @@ def test_a_kernel_in_the_cute_dsl_runs(tmp_path):
 
 @pytest.mark.gpumem(baseline=False)
 @pytest.mark.parametrize("quant", ["fp8", "gptq"])
-def test_an_engine_loads_a_shipped_format(monkeypatch, quant):
-    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "HummingLinearKernel")  # it compiles for minutes
+def test_an_engine_loads_a_shipped_format(quant):
     options = {"in_process": True, "enforce_eager": True, "gpu_memory_utilization": 0.2}
     with vllm.start(SMALL, quant, max_num_seqs=8, **options) as llm:
         [held] = llm.apply_model(lambda model: sum(each.nbytes for each in model.parameters()))
     assert held == pytest.approx(models.weight_bytes(SMALL, quant), rel=0.02)
+
+
+@pytest.mark.gpumem(baseline=False)
+def test_a_failed_start_leaves_the_card_to_the_next_engine():
+    options = {"in_process": True, "enforce_eager": True, "max_num_seqs": 8}
+    before = used()
+    with (
+        pytest.raises(ValueError, match="KV cache") as kept,
+        vllm.start(SMALL, kv_cache_memory_bytes=MiB, **options),
+    ):
+        pass
+    assert used() - before <= 64 * MiB, kept
+    with vllm.start(SMALL, gpu_memory_utilization=0.2, **options) as llm:
+        assert llm.generate({"prompt_token_ids": [7]}, use_tqdm=False)
+
+
+@pytest.mark.gpumem(baseline=False)
+def test_a_server_that_cannot_start_says_why():
+    with (
+        pytest.raises(ServerError, match=r"max_model_len \(5000\)"),
+        vllm.serve(SMALL, max_model_len=5000),
+    ):
+        pass
+
+
+@pytest.mark.gpumem(baseline=False)
+@pytest.mark.parametrize("name", ["gemma-3-12b", "qwen3-vl-8b"])
+def test_a_server_takes_an_image(gpumem, name):
+    from PIL import Image
+
+    Image.new("RGB", (640, 480)).save(png := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    model = models.load_config(name, num_hidden_layers=2)
+    options = {"max_model_len": 4096, "max_num_seqs": 8, "gpu_memory_utilization": 0.3}
+    with (
+        vllm.serve(model, enforce_eager=True, **options) as server,
+        gpumem.phase("serve", estimate=vllm.estimate(server)) as serve,
+    ):
+        answer = server.post("/v1/chat/completions", messages=messages, max_tokens=2)
+    assert answer["usage"]["prompt_tokens"] > 256
+    assert serve.peak > MiB
+
+
+def test_sleep_mode_makes_room_and_must_go_on_doing_so(suite):
+    source = f"""
+        from pytest_gpumem.servers import vllm
+
+        @pytest.mark.gpumem(max_total="37 GiB")
+        def test_it(gpumem):
+            options = dict(in_process=True, enforce_eager=True, enable_sleep_mode=True)
+            model = {SMALL | {"vocab_size": 2**18}}
+            with vllm.start(model, max_num_seqs=8, gpu_memory_utilization=0.8, **options) as llm:
+                with gpumem.phase("sleep"):
+                    llm.sleep(level=2)
+                    WAKE_TOO_SOON
+                with gpumem.phase("train"):
+                    alloc(30 * 1024)
+                    torch.cuda.empty_cache()
+                with gpumem.phase("wake"):
+                    llm.wake_up()
+                llm.generate({{"prompt_token_ids": [7]}})
+    """
+    options = *fresh_gpu(), "--gpumem-value-limit=0"
+    suite.write(source.replace("WAKE_TOO_SOON", ""))
+    test = suite.run_fresh(UPDATE, *options).tests["test_it"]
+    assert test["verdict"] == "passed"
+    assert phase(test, "sleep")["gave_back"] > 25 * GiB
+    assert 30 * GiB <= phase(test, "train")["total"] < 30.5 * GiB
+    suite.write(source.replace("WAKE_TOO_SOON", 'llm.wake_up(tags=["weights"])'))
+    assert "gives_back_less" in codes(suite.run_fresh(*options))["test_it"]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("card", ["h100-80gb", "b200"])
+def test_default_paths_start_with_no_option_and_name_their_kernels(suite, card):
+    suite.write("""
+        from pytest_gpumem import models
+        from pytest_gpumem.servers import vllm
+
+        @pytest.mark.gpumem
+        def test_it():
+            model = models.load_config("qwen3-30b-a3b", num_hidden_layers=1)
+            options = dict(enforce_eager=True, max_model_len=512, max_num_seqs=8)
+            with vllm.start(model, "fp8", kv_cache_dtype="fp8", **options) as llm:
+                llm.generate({"prompt_token_ids": [7] * 300})
+    """)
+    run = suite.run_fresh(*fresh_gpu(card), "--gpumem-value-limit=0", timeout=900)
+    run.assert_outcomes(passed=1)
+    [note] = (n for n in run.tests["test_it"]["coded_notes"] if n["code"] == "other_kernels")
+    assert all(kind in note["fields"]["ran"] for kind in ("attention", "Kernel", "Experts"))

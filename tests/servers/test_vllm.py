@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from support import MiB
+from support import UPDATE, MiB, codes
 
-from pytest_gpumem.servers import vllm
-from pytest_gpumem.servers.vllm import processes
-from pytest_gpumem.servers.vllm.internals import UnknownLayoutError
+from pytest_gpumem.servers import processes, vllm
+from pytest_gpumem.servers.internals import UnknownLayoutError
+from pytest_gpumem.servers.vllm.launcher import command_line
 
 TINY = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 128}
 
@@ -37,7 +37,9 @@ class LLM:
         os.environ["SET_BY_VLLM"] = "1"
         self.built = build()
         core = types.SimpleNamespace(shutdown=lambda: None)
-        self.llm_engine = types.SimpleNamespace(engine_core=core)
+        cache = types.SimpleNamespace(kv_cache_size_tokens=arguments.get("tokens", 1000))
+        config = types.SimpleNamespace(cache_config=cache)
+        self.llm_engine = types.SimpleNamespace(engine_core=core, vllm_config=config)
 
     def collective_rpc(self, method):
         return [getattr(worker, method)() for worker in self.workers]
@@ -112,6 +114,58 @@ def test_vllm_is_offline_from_its_import_and_the_environment_comes_back(stub, mo
         assert environment["VLLM_NO_USAGE_STATS"] == environment["HF_HUB_OFFLINE"] == "1"
     second.__exit__(None, None, None)
     assert dict(os.environ) == before
+
+
+def test_vllm_is_not_told_of_kernels_that_it_lacks(stub):
+    with vllm.start(TINY) as llm:
+        assert "VLLM_HAS_FLASHINFER_CUBIN" not in llm.environment
+
+
+def test_each_engine_gives_its_capacity_to_the_test_or_fixture_that_starts_it(stub, suite):
+    source = f"""
+        from pytest_gpumem.servers import vllm
+
+        @pytest.fixture(scope="module")
+        def llm():
+            with vllm.start({TINY}, tokens=TOKENS) as llm:
+                yield llm
+
+        @pytest.mark.gpumem
+        def test_it(llm):
+            for tokens in (10, 20):
+                with vllm.start({TINY}, tokens=tokens):
+                    pass
+    """
+    suite.write(source.replace("TOKENS", "1000"))
+    suite.run(UPDATE)
+    assert suite.line("test_it")["capacities"] == {"kv_cache_tokens": 10, "kv_cache_tokens#2": 20}
+    assert suite.line("test_it", "llm")["capacities"] == {"kv_cache_tokens": 1000}
+    suite.write(source.replace("TOKENS", "500"))
+    assert codes(suite.run()) == {"test_it": ["capacity_fell"]}
+
+
+def test_a_failed_start_frees_its_tensors_though_the_caller_keeps_the_error(stub):
+    def build():
+        weights = torch.empty(MiB, device="cuda")
+        raise LookupError(weights.shape)
+
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(LookupError) as kept, vllm.start(TINY, build=build):
+        pass
+    assert (torch.cuda.memory_allocated(), kept.type) == (before, LookupError)
+
+
+def test_arguments_become_the_commands_options():
+    given = {
+        "max_model_len": 64, "enforce_eager": True, "seed": None, "api_key": ["a", "b"],
+        "enable_prefix_caching": False, "headless": False, "misspelt": False,
+        "hf_overrides": {"eps": 1e-05},
+    }
+    known = {"--enable-prefix-caching", "--no-enable-prefix-caching", "--headless"}
+    assert list(command_line(given, known)) == [
+        *("--max-model-len", "64", "--enforce-eager", "--api-key", "a", "b"),
+        *("--no-enable-prefix-caching", "--no-misspelt", "--hf-overrides", '{"eps": 1e-05}'),
+    ]
 
 
 def test_each_card_gets_its_ranks_profile_less_the_graphs(stub):

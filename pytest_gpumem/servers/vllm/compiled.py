@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from pytest_gpumem.servers.vllm.internals import read
+from pytest_gpumem.servers.internals import VLLM
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Compiled:
             if str(name).startswith("__compiled_fn_") and hasattr(value, "optimized_call")
         }
         graphs = sys.modules.get("vllm.compilation.cuda_graph")
-        holders = read(graphs, "CUDAGraphWrapper._all_instances") if graphs else ()
+        holders = VLLM.read(graphs, "CUDAGraphWrapper._all_instances") if graphs else ()
         return cls(functions, weakref.WeakSet(holders))
 
     def since(self, earlier: Compiled) -> Compiled:
@@ -39,4 +39,4 @@ class Compiled:
         for module, name in self.functions:
             vars(module).pop(name, None)
         for holder in self.graph_holders:
-            read(holder, "clear_graphs")()
+            VLLM.read(holder, "clear_graphs")()

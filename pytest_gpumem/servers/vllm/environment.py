@@ -9,27 +9,26 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pytest_gpumem import simulator
+from pytest_gpumem.servers import environment
+from pytest_gpumem.servers.vllm import kernels, worker
 from pytest_gpumem.startup import patches
 
-_OFFLINE = {
+_ALWAYS = {
     "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Without these it asks NVIDIA's server for kernels.
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
+    # vLLM asks this address whether it may download kernels, and falls back if that fails.
+    "FLASHINFER_CUBINS_REPOSITORY": "offline://",
     # Without these it finds its own address by aiming a socket at a public one.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    # Merely importing these kernels would start two compilers, which outlive the engine.
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
-# Merely importing these kernels would start two compilers, which outlive the engine.
-_NO_BACKGROUND_BUILDS = {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
 
 _engines = 0
+
+
+def variables() -> dict[str, str]:
+    return environment.variables(_ALWAYS, kernels.variables())
 
 
 @contextlib.contextmanager
@@ -38,11 +37,9 @@ def running() -> Iterator[None]:
     global _engines
     _engines += 1
     try:
-        for name, value in (_OFFLINE | _NO_BACKGROUND_BUILDS).items():
+        for name, value in variables().items():
             patches.VLLM_RUNNING.set_variable(name, value)
-        if simulator.active() and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ:
-            # It takes minutes to compile, and the simulator cannot work out the tokens it picks.
-            patches.VLLM_RUNNING.set_variable("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        worker.prepare_process()
         _compile_in_process()
         yield
     finally:

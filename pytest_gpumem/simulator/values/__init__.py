@@ -13,6 +13,7 @@ _ADAPTERS = {
     "bitsandbytes": "quantized:install",
     "torchvision": "installation:adapt_torchvision",
     "triton.runtime.jit": "triton_kernels:adapt_triton",
+    "triton.backends.nvidia.compiler": "machine_code:adapt_tritons_compiler",
     "triton.runtime.autotuner": "triton_kernels:adapt_tritons_tuner",
     "torch._inductor.runtime.triton_heuristics": "triton_kernels:adapt_inductor",
 }

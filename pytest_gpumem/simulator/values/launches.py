@@ -74,7 +74,9 @@ class Launch:
     def _guess_or_skip(self, outputs: list[torch.Tensor]) -> None:
         """Servers count tokens in such kernels, and would spin for ever on a count of zero."""
         integers = [tensor for tensor in outputs if not tensor.is_floating_point()]
-        is_light = math.prod(self.grid) * self.kernel.largest_block <= SMALL
+        programs = math.prod(self.grid)
+        is_light = programs * self.kernel.largest_block <= SMALL
+        is_light &= programs == 1 or not self.kernel.takes_turns  # those run one at a time
         memory, finished = self._memory(), False
         if is_light and (integers or self.kernel.writes_through_tables):
             for tensor in outputs:

@@ -17,7 +17,7 @@ import torch
 
 from pytest_gpumem.startup import patches
 
-from . import aliases, dry_run, events, graphs, launches, special
+from . import aliases, dry_run, events, graphs, launches, machine_code, special
 from .launches import Launch
 from .ttir.kernel import Kernel, parsed
 
@@ -30,6 +30,7 @@ _source_by_launcher: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictio
 def adapt_triton() -> None:
     function_class = getattr(sys.modules["triton.runtime.jit"], "JITFunction", None)
     patches.SIMULATED_CUDA.wrap(function_class, "run", _run_function)
+    patches.SIMULATED_CUDA.wrap(function_class, "_do_compile", machine_code.compile_for_launch)
 
 
 def adapt_tritons_tuner() -> None:

@@ -1,9 +1,10 @@
-"""Seeing an engine's processes out. vLLM signals them, and waits only for those it started."""
+"""Seeing an engine's processes out. An engine waits only for those that it started itself."""
 
 from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,26 @@ def ending(roots: set[int]) -> Iterator[None]:
 
 def kill(roots: set[int]) -> None:
     _kill(_tree(roots))
+
+
+def end_session(leader: int) -> None:
+    """Ask the leader of a session to end, and see to it that the whole session does."""
+    members = _session(leader)
+    for process in (each for each in members if each.pid == leader and _is_alive(each)):
+        process.terminate()
+        _survivors(members)
+    _kill(_session(leader))
+
+
+def _session(leader: int) -> list[Any]:
+    """Unlike a tree, it still has the orphans of a process that died."""
+    import psutil
+
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            members += [process] * (os.getsid(process.pid) == leader)
+    return members
 
 
 def _tree(roots: set[int]) -> list[Any]:
