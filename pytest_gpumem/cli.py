@@ -166,7 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     accept = add("accept", _accept, "update baselines from a run's results")
     add_results(accept)
     accept.add_argument(
-        "--prune", action="store_true", help="also drop the tests that the run found to be gone"
+        "--prune", action="store_true", help="also drop the entries that the run found unused"
     )
     add_folder(accept, "the folder that pytest reads when it is started here")
 
@@ -370,7 +370,7 @@ def _accept(options: argparse.Namespace) -> int:
     changes = accept(results, options.baselines, options.prune, _warn)
     lines = [*upkeep.noted_renames(results["tests"]), *upkeep.change_lines(changes)]
     if not options.prune and (unused := [each["baseline_id"] for each in results["unused"]]):
-        lines.append(f"gone, and kept for want of --prune: {some_of(list(dict.fromkeys(unused)))}")
+        lines.append(f"unused, and kept for want of --prune: {some_of(list(dict.fromkeys(unused)))}")
     print(*map(os.path.relpath, changes.files), *map(log_line, lines), sep="\n")
     return 0
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 import pytest
 
@@ -79,5 +81,7 @@ def add_to_junit(config: pytest.Config, errors: list[str]) -> None:
     """Call it after pytest has written that file."""
     if errors and (given := getattr(config.option, "xmlpath", None)):
         path = config.invocation_params.dir / Path(os.path.expandvars(given)).expanduser()
-        if path.is_file():
-            junit.add_errors(path, errors)
+        # pytest writes the name of a user's own property as it is, even if XML forbids it.
+        with contextlib.suppress(ParseError):
+            if path.is_file():
+                junit.add_errors(path, errors)

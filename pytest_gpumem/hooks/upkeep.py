@@ -74,14 +74,24 @@ class Upkeep:
             ]
 
     def unused(self, top: Path) -> list[UnusedData]:
-        """What pruning would drop, on any card, as far as this run's paths reach."""
+        """What pruning would drop, on any card, as far as this run's paths reach. With them are
+        the entries of tests that now have baseline=False, which also fail a complete run."""
         project, scope = self._store.project, self._survey.scope()
+        opted_out = {
+            (file_of(test["nodeid"], test["model"], test["quant"], test["gpu"]), test["nodeid"])
+            for test in self._stored
+            if test["gpu"] and test["kind"] == "test" and test["recordable"]
+            if not any(each["in_baselines"] for each in (test, *test["phases"], *test["fixtures"]))
+        }
         return [
             {"project": project_name(self._store, top), "file": file, "baseline_id": nodeid}
             for gpu in self._store.cards()
             for (file, nodeid), entries in self._store.tests_on(gpu).items()
-            if self._may_be_pruned(file, nodeid, next(iter(entries.values())))
-            and scope.has(project.root / module_of(nodeid), nodeid)
+            if (file, nodeid) in opted_out
+            or (
+                self._may_be_pruned(file, nodeid, next(iter(entries.values())))
+                and scope.has(project.root / module_of(nodeid), nodeid)
+            )
         ]
 
     def _may_be_pruned(self, file: str, nodeid: str, entry: Entry) -> bool:

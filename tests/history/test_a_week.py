@@ -2,9 +2,10 @@
 
 import csv
 import io
+from pathlib import Path
 
 import pytest
-from support import COMPLETE, UPDATE, MiB
+from support import COMPLETE, KEEPS_WORKSPACES, UPDATE, MiB
 
 SOURCE = """
     @pytest.mark.gpumem(model="org/name", quant="nf4")
@@ -145,9 +146,17 @@ def test_a_rename_is_followed_though_its_old_entry_was_not_pruned(team, git, cli
     assert "added: test_it.py::test_decode " in cli("log", "decoding").out
 
 
+def test_accept_drops_the_entry_of_a_test_that_has_opted_out(team):
+    team.branch("out", "def test_obsolete", "@pytest.mark.gpumem(baseline=False)\ndef test_obsolete")
+    assert team.gate()[0] == 1
+    assert team.accept("Opt out")[0].endswith(": 1 removed.")
+
+
+@pytest.mark.simulated
 def test_diff_names_the_kind_of_memory_that_grew(suite, git, cli):
     source = """
-        def test_train(gpumem):
+        @pytest.mark.gpumem(model="tiny-mlp", quant="fp32")
+        def test_train():
             model = torch.nn.Sequential(torch.nn.Linear(1024, 1024, device="cuda"))
             optimizer = torch.optim.{}(model.parameters(), lr=0.1)
             model(torch.ones(1, 1024, device="cuda")).sum().backward()
@@ -161,6 +170,9 @@ def test_diff_names_the_kind_of_memory_that_grew(suite, git, cli):
     shown = cli("diff").out
     assert "+8.01 MiB  optimizer state" in shown
     assert "+8.01 MiB  test_it.py in test_train: optimizer.step()" in shown
+    # The manual quotes a current torch. An older one's workspaces give other sizes.
+    manual = (Path(__file__).parents[2] / "docs/review.md").read_text()
+    assert KEEPS_WORKSPACES or shown.partition("\n")[2] in manual
 
 
 def test_results_record_their_commit_and_accept_warns_of_another(team, git, cli, suite):

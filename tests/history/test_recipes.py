@@ -100,4 +100,4 @@ def test_the_bisect_recipe_finds_the_commit_that_grew(suite, git):
         r"```sh\n(git switch .*?)```", (ROOT / "docs/recipes.md").read_text(), re.S
     )
     done = bash(recipe, suite.path)
-    assert f"{git('rev-parse', 'main').strip()} is the first bad commit" in done.stdout
+    assert f"{git('rev-parse', 'main').strip()} is the first bad commit" in done.stdout, done

@@ -149,6 +149,7 @@ def test_the_card_chart_has_a_scale_that_shows_the_test(open_report, reserved, c
     assert list(drawn := charts(page)[1]) == curves
     top = page.locator(".chart.low").evaluate("node => node.layout.yaxis.range[1]")
     assert 0.5 < max(drawn["reserved"]) / top <= 1
+    assert set(drawn.get("capacity", ())) <= {40_000 / 1024}
 
 
 def test_an_error_of_the_whole_run_heads_the_page(open_report):

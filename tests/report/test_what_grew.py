@@ -103,11 +103,11 @@ def test_the_page(runs, open_report):
     assert page.locator("img, a").count() == 0
 
     tops = page.locator(".chart.low").evaluate(
-        "node => Object.fromEntries(node.data.map(t => [t.name, Math.max(...t.y) * 2 ** 30]))"
+        "node => Object.fromEntries(node.data.map(t => [t.name, Math.max(...t.y) * 2 ** 20]))"
     )
     card = test["cards"]["0"]
     assert (tops["requested"], tops["reserved"]) == (test["total"], card["reserved"])
-    assert tops["capacity"] == card["capacity"]
+    assert "capacity" not in tops  # beside it, so small a test would be a flat line
     assert "residual +4.00 MiB" in page.locator("#tests li", has_text="test_residual").inner_text()
 
 
