@@ -370,7 +370,9 @@ def _accept(options: argparse.Namespace) -> int:
     changes = accept(results, options.baselines, options.prune, _warn)
     lines = [*upkeep.noted_renames(results["tests"]), *upkeep.change_lines(changes)]
     if not options.prune and (unused := [each["baseline_id"] for each in results["unused"]]):
-        lines.append(f"unused, and kept for want of --prune: {some_of(list(dict.fromkeys(unused)))}")
+        lines.append(
+            f"unused, and kept for want of --prune: {some_of(list(dict.fromkeys(unused)))}"
+        )
     print(*map(os.path.relpath, changes.files), *map(log_line, lines), sep="\n")
     return 0
 

@@ -119,10 +119,10 @@ def test_other_versions_are_shown_and_rewrite_nothing(recorded, monkeypatch):
 
 
 def test_an_update_changes_only_the_tests_that_ran(recorded, monkeypatch):
-    fp16, nf4 = recorded.baselines().values()
+    fp16, nf4 = without_gaps(recorded.baselines()).values()
     monkeypatch.setenv("PEAK", "200")
     recorded.run(UPDATE, STRICT, "-k", "nf4").assert_outcomes(passed=1, deselected=1)
-    now = list(recorded.baselines().values())
+    now = list(without_gaps(recorded.baselines()).values())
     assert now == [fp16, nf4.replace(b"%d" % (100 * MiB), b"%d" % (200 * MiB))]
 
 

@@ -147,7 +147,9 @@ def test_a_rename_is_followed_though_its_old_entry_was_not_pruned(team, git, cli
 
 
 def test_accept_drops_the_entry_of_a_test_that_has_opted_out(team):
-    team.branch("out", "def test_obsolete", "@pytest.mark.gpumem(baseline=False)\ndef test_obsolete")
+    team.branch(
+        "out", "def test_obsolete", "@pytest.mark.gpumem(baseline=False)\ndef test_obsolete"
+    )
     assert team.gate()[0] == 1
     assert team.accept("Opt out")[0].endswith(": 1 removed.")
 

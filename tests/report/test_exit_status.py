@@ -32,10 +32,11 @@ SOURCE = """
         if on("exit"): pytest.exit("enough")
 """
 CONFTEST = """
-    import os
+    import os, sys
     def pytest_sessionfinish(session):
         if "another-plugin" in os.environ.get("FAULTS", ""):
             session.exitstatus = 7
+        sys.modules["test_it"].KEPT.clear()  # or it would stay in this process for later tests
 """
 FAULTS = (
     *("import", "teardown", "rise", "gain", "assertion", "skip", "unmeasured", "exit"),
