@@ -107,7 +107,9 @@ def test_auto_takes_the_cards_that_are_there(suite):
     """To a program that is not told of the simulation, its NVML is a real one's."""
     suite.write("def test_it(): pass", prelude="")
     variables = (native.MACHINE_VARIABLE, native.LEDGER_VARIABLE)
-    env = {name: os.environ[name] for name in variables} | {"LD_LIBRARY_PATH": str(native.folder())}
+    env = {name: os.environ[name] for name in variables} | {
+        "LD_LIBRARY_PATH": str(native.folder() / "nvml")
+    }
     run = suite.run_fresh("--gpumem-simulate=auto:l4", env=env)
     assert (run.ret, run.results["environment"]["simulated"]) == (0, None)
     run = suite.run("--gpumem-simulate=auto:l4")
