@@ -192,8 +192,7 @@ class Probe:
             before = self._last.get(device, UNUSED)
             step = Step.of_counters(Span(now.rise_since(before)))
             step["reserved"] = Span(max(now.reserved_peak - before.reserved, 0))
-            unmapped = self.non_torch.unmapped(device, cards.visible()[device])
-            total = max(now.requested_peak - unmapped, 0)
+            total = max(now.requested_peak - self.non_torch.unmapped(device).requested, 0)
             step.set_totals(total, now.reserved_peak, self.non_torch.level(device))
             cut.devices[device] = DeviceCut(step)
         return cut
@@ -369,7 +368,7 @@ class Probe:
 
         card = cards.visible()[device]
         outside_before = self.non_torch.level(device)
-        unmapped_before = self.non_torch.unmapped(device, card)
+        unmapped_before = self.non_torch.unmapped(device)
         change = self.non_torch.change(device, card, after.reserved)
         if change is None:
             cut.unknown["non_torch"] = self.non_torch.why_unknown
@@ -378,12 +377,14 @@ class Probe:
             if not outside_before and self.non_torch.context_cost(card) is None:
                 part.notes.append(Note("context_counted"))
         if after is not UNUSED:
-            outside, unmapped = self.non_torch.level(device), self.non_torch.unmapped(device, card)
+            outside, unmapped = self.non_torch.level(device), self.non_torch.unmapped(device)
             ends = [(outside_before, unmapped_before), (outside, unmapped)]
             steps.add_totals(part, interval, ends, card.memory, cut)
             beyond_context = self.non_torch.beyond_context(device, card)
             is_known = outside is not None or not after.reserved
-            part.on_card = max(after.requested - unmapped, 0) + beyond_context if is_known else None
+            part.on_card = (
+                after.requested - unmapped.requested + beyond_context if is_known else None
+            )
             part.standing = {
                 "reserved": after.reserved - after.requested,
                 "non_torch": beyond_context,

@@ -15,6 +15,7 @@ from pytest_gpumem.data.notes import Note
 from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.measure.cuda import workspaces
 from pytest_gpumem.measure.cuda.allocator import Reading
+from pytest_gpumem.measure.cuda.non_torch import Unmapped
 from pytest_gpumem.measure.ledger.cut import Cut, DeviceCut
 from pytest_gpumem.measure.ledger.ledger import Ledger
 from pytest_gpumem.measure.ledger.span import Span, Step
@@ -108,7 +109,7 @@ def device_cut(interval: Interval, kept: dict[int, int], cut: Cut) -> DeviceCut:
 def add_totals(
     part: DeviceCut,
     interval: Interval,
-    ends: Sequence[tuple[int | None, int]],
+    ends: Sequence[tuple[int | None, Unmapped]],
     card_memory: int | None,
     cut: Cut,
 ) -> None:
@@ -120,13 +121,13 @@ def add_totals(
     levels = [level for level, _ in ends if level is not None] if ends[1][0] is not None else []
     # The worst is assumed, unless that is more than the card holds.
     is_too_full = most > least and reserved + max(levels, default=0) > room
-    unmapped = most if requested - least > room else least
+    unmapped = most.requested if requested - least.requested > room else least.requested
     outside = (min if is_too_full else max)(levels, default=None)
     part.step.set_totals(max(requested - unmapped, 0), reserved, outside)
-    part.step["total_reserved"] = Span(max(reserved - (most if is_too_full else least), 0))
+    part.step["total_reserved"] = Span(max(reserved - (most if is_too_full else least).reserved, 0))
     if requested - unmapped > room:
         cut.unknown["total"] = _UNMAPPED_UNSEEN
-    elif most - least >= _NOTABLY_REMAPPED and part.step["requested"].rise >= _NOTABLY_REMAPPED:
+    elif min(most.reserved - least.reserved, part.step["requested"].rise) >= _NOTABLY_REMAPPED:
         part.notes.append(Note("remapped"))
 
 

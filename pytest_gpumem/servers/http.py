@@ -30,7 +30,7 @@ _LAST_LINES = 20
 _EARLIER_ERRORS = 4
 _LONGEST_LINE = 500
 _NAMES_AN_ERROR = re.compile(r"(^|[\])] )[\w.]+(Error|Exception): |: error: ")
-_IS_NOISE = re.compile(r"GET /health |(^|\])[\s^~]*$")
+_IS_NOISE = re.compile(r"GET /health |^(.*\.py:\d+\])?[\s^~]*$")
 
 _Server = TypeVar("_Server", bound="Server")
 

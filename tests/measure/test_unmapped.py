@@ -88,7 +88,7 @@ def write(suite, library):
 def test_unmapped_blocks_leave_the_total_and_the_room(suite, write, limit, passes):
     gc.collect()
     held = torch.cuda.memory_allocated()
-    write(trains=28 * 1024, marker=f"max_total={limit + held}")
+    write(16383, trains=28 * 1024, marker=f"max_total={limit + held}")
     run = suite.run()
     test = run.tests["test_it"]
     assert (run.ret == 0) == passes

@@ -21,7 +21,7 @@ folder, arguments = http.arguments_from_parent()
 worker = subprocess.Popen(["sleep", "100"])
 (folder / "pids").write_text(f"{os.getpid()} {worker.pid}")
 print("(worker pid=1) ValueError: the cause, for", arguments.get("api_key"), *range(50), sep=" ")
-print(*range(50), sep="\\n")
+print(*range(49), [49], "    ^^^", sep="\\n")
 if arguments.get("start") == "dies":
     sys.exit(3)
 if arguments.get("start") == "hangs":
@@ -102,7 +102,7 @@ def test_one_that_does_not_come_up_gives_its_log_and_leaves_no_process(
     ):
         pass
     assert "ValueError: the cause, for ***" in str(raised.value)
-    assert str(raised.value).endswith("| 49")
+    assert str(raised.value).endswith("| 48\n  | [49]")
     assert not survivors(tmp_path)
 
 

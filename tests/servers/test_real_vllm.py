@@ -139,6 +139,9 @@ def test_an_engine_loads_a_shipped_format(quant):
 @pytest.mark.gpumem(baseline=False)
 def test_a_failed_start_leaves_the_card_to_the_next_engine():
     options = {"in_process": True, "enforce_eager": True, "max_num_seqs": 8}
+    import torch
+
+    torch.ones(1, device="cuda")  # the context lasts as long as the process
     before = used()
     with (
         pytest.raises(ValueError, match="KV cache") as kept,

@@ -157,8 +157,13 @@ def test_a_failed_start_frees_its_tensors_though_the_caller_keeps_the_error(stub
 
 def test_arguments_become_the_commands_options():
     given = {
-        "max_model_len": 64, "enforce_eager": True, "seed": None, "api_key": ["a", "b"],
-        "enable_prefix_caching": False, "headless": False, "misspelt": False,
+        "max_model_len": 64,
+        "enforce_eager": True,
+        "seed": None,
+        "api_key": ["a", "b"],
+        "enable_prefix_caching": False,
+        "headless": False,
+        "misspelt": False,
         "hf_overrides": {"eps": 1e-05},
     }
     known = {"--enable-prefix-caching", "--no-enable-prefix-caching", "--headless"}

@@ -264,6 +264,13 @@ def pending_frees() -> Counter[int]:
     return sizes
 
 
+def in_own_pools(device: int) -> int:
+    """The requested bytes outside the default pool. Only a pool's own allocator can unmap any."""
+    segments = _snapshot_of(0, 0, False)["segments"]
+    on_device = (each for each in segments if each["device"] == device)
+    return sum(each["requested_size"] for each in on_device if any(each["segment_pool_id"]))
+
+
 def _blocks() -> Iterator[tuple[int, dict[str, Any]]]:
     for segment in _snapshot_of(0, 0, False)["segments"]:  # all pools, no history
         yield from ((segment["device"], block) for block in segment["blocks"])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType
+from typing import NamedTuple
 
-from pytest_gpumem.measure.cuda import cards, cuda_start, devices, nvml
+from pytest_gpumem.measure.cuda import cards, cuda_start, devices, history, nvml
 from pytest_gpumem.measure.cuda.nvml import Card
 from pytest_gpumem.startup import patches
 
@@ -18,6 +19,16 @@ PROCESS_HIDDEN = "NVML cannot see this process, as is usual in a container"
 NVML_ABSENT = "NVML is not available"
 
 
+class Unmapped(NamedTuple):
+    """What torch counts and is not on the card, as while an engine sleeps."""
+
+    reserved: int = 0
+    requested: int = 0
+
+
+ALL_MAPPED = Unmapped()
+
+
 class NonTorchGauge:
     """Follows that memory from reading to reading, leaving out the cost of opening a context."""
 
@@ -25,6 +36,7 @@ class NonTorchGauge:
         self._stated_context = context_bytes
         self._seen_contexts: dict[str, int] = {}  # by card name
         self._levels: dict[int, int | None] = {}  # only of devices that had a context
+        self._unmapped: dict[int, Unmapped] = {}
         self._watching = False
         self.why_unknown = NVML_ABSENT
         self.must_be_exact = False
@@ -51,6 +63,9 @@ class NonTorchGauge:
             if before is None:
                 self.why_unknown, before = CONTEXT_UNKNOWN, None if self.must_be_exact else 0
         self._levels[device] = used - reserved
+        # Unmapping takes the level below the context's cost. Memory outside torch hides as much.
+        size = max((self.context_cost(card) or 0) + reserved - used, 0)
+        self._unmapped[device] = Unmapped(size, size and min(size, history.in_own_pools(device)))
         return None if before is None else used - reserved - before
 
     def level(self, device: int) -> int | None:
@@ -60,13 +75,9 @@ class NonTorchGauge:
     def beyond_context(self, device: int, card: Card) -> int:
         return max((self.level(device) or 0) - (self.context_cost(card) or 0), 0)
 
-    def unmapped(self, device: int, card: Card) -> int:
-        """How much of what torch has reserved is not on the card, as while an engine sleeps.
-
-        That takes the level below the context's cost. Memory outside torch hides as much of it.
-        """
-        level = self.level(device)
-        return 0 if level is None else max((self.context_cost(card) or 0) - level, 0)
+    def unmapped(self, device: int) -> Unmapped:
+        """At the last `change`."""
+        return self._unmapped.get(device, ALL_MAPPED)
 
     def context_cost(self, card: Card) -> int | None:
         return self._seen_contexts.get(card.name, self._stated_context)
