@@ -85,9 +85,10 @@ def _where_the_room_went(old: Capacity, new: Capacity) -> Iterator[str]:
 
 
 def _rises(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:
+    least = max(old.get(CACHE, 0) // 500, MiB)  # a tenth of the tolerance
     rises = sorted(((new[use] - old[use], use) for use in new if use in old), reverse=True)
     return [
         f"{'+' + format_size(rise):>13}  {use}, now {format_size(new[use])}"
         for rise, use in rises
-        if use not in (CACHE, OTHER_PROCESSES) and rise >= MiB
+        if use not in (CACHE, OTHER_PROCESSES) and rise >= least
     ]
