@@ -8,8 +8,8 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, get_args
@@ -238,17 +238,24 @@ def _argument(parse: Callable[[str], _T]) -> Callable[[str], _T]:
     return convert
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the parsed baselines over and over, and they hold no cycle."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def _diff(options: argparse.Namespace) -> int:
     from pytest_gpumem.history import diff, diff_formats, repository, words
 
-    gc.disable()  # it would walk the parsed entries over and over, and they hold no cycle
-    try:
-        with closing(repository.Repository(Path.cwd(), options.baselines)) as found:
-            result = diff.diff(found, options.revision)
-        markdown = partial(diff_formats.as_markdown, result)
-        _write(options, {"markdown": markdown}, partial(diff_formats.as_text, result), [])
-    finally:
-        gc.enable()
+    with closing(repository.Repository(Path.cwd(), options.baselines)) as found:
+        result = diff.diff(found, options.revision)
+    markdown = partial(diff_formats.as_markdown, result)
+    _write(options, {"markdown": markdown}, partial(diff_formats.as_text, result), [])
     if options.fail_above is None:
         return 0
     if not result.has_baselines:
@@ -256,6 +263,7 @@ def _diff(options: argparse.Namespace) -> int:
     return _breaches([words.title(c) for c in result.changes if c.exceeds(options.fail_above)])
 
 
+@_collector_paused()
 def _log(options: argparse.Namespace) -> int:
     from pytest_gpumem.history import log, log_formats, repository
 

@@ -72,8 +72,9 @@ def checked(content: object, where: str, file: str) -> tuple[Key, str, str, Reco
             jsonfile.check_format(line, where, FORMAT)
         section, gpus = line.pop("section", ""), line.pop("gpus", 1)
         # A test with baseline=False has a line with no figures, if its phases have baselines.
-        has_figures = section or line.keys() & FIGURES or "environment" not in line
-        for needed in ["test", *["peak", "residual"]["kind" in line :] * bool(has_figures)]:
+        has_figures = section or "environment" not in line or not line.keys().isdisjoint(FIGURES)
+        figures = ("residual",) if "kind" in line else ("peak", "residual")
+        for needed in ("test", *figures) if has_figures else ("test",):
             if needed not in line:
                 raise schema.absent(needed)
         _check_counts(line, gpus)
