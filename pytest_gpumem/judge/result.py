@@ -36,6 +36,7 @@ from pytest_gpumem.data.results import (
     ProcessData,
     Result,
     SectionData,
+    StageData,
     with_notes,
 )
 from pytest_gpumem.judge.attempt import Attempt, Identity
@@ -44,6 +45,7 @@ from pytest_gpumem.judge.explain import hints_of
 from pytest_gpumem.judge.verdict import Judgement
 from pytest_gpumem.measure.ledger.span import Step
 from pytest_gpumem.measure.measurement import Measurement, ProcessFigures
+from pytest_gpumem.measure.tracing.stages import MOST_STAGES
 
 _Row = TypeVar("_Row")
 
@@ -104,7 +106,7 @@ def result_of(
         "fixtures": list(map(data_of, fixtures)),
         "sweeps": attempt.sweeps,
         "timeline": _timeline_of(measurement),
-        "stages": [],
+        "stages": _stages_of(measurement),
         "cards": _cards_of(attempt),
         "failures": [failure.to_data() for failure in judgement.failures],
         "hints": list(map(str, hints_of(judgement.failures, attempt))),
@@ -249,6 +251,15 @@ def _timeline_of(measurement: Measurement) -> dict[str, list[list[float]]]:
             for group in _few_groups(rows)
         ]
     return timeline
+
+
+def _stages_of(measurement: Measurement) -> list[StageData]:
+    """The first few, on the card that has most."""
+    stages, origin = max(measurement.stages.values(), key=len, default=[]), measurement.started
+    return [
+        {"name": name, "start": _seconds(start, origin), "end": _seconds(end, origin)}  # type: ignore[typeddict-item]
+        for name, start, end in stages[:MOST_STAGES]
+    ]
 
 
 def _few_groups(rows: list[_Row]) -> list[list[_Row]]:

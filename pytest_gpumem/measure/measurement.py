@@ -86,6 +86,8 @@ class Measurement:
     """Per device, rows of start, end, highest level and level at the end."""
     timeline_from_zero: dict[int, list[list[int]]] = field(default_factory=dict, repr=False)
     """For each of those rows, the most that was requested and that was reserved."""
+    stages: dict[int, list[tuple[str, float, float]]] = field(default_factory=dict, repr=False)
+    """Per device, if traced: the name, start and end of each part of a training step."""
     totals: dict[int, Step] = field(default_factory=dict, repr=False)
     """The levels that each device's figures were read from."""
     card_memory: dict[int, int] = field(default_factory=dict, repr=False)

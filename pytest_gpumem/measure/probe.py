@@ -31,6 +31,7 @@ from pytest_gpumem.measure.ledger.ledger import Ledger
 from pytest_gpumem.measure.ledger.span import Span, Step
 from pytest_gpumem.measure.measurement import Needs
 from pytest_gpumem.measure.settling import Freed, Levels, Readings, Settling, levels_of
+from pytest_gpumem.measure.tracing.stages import stages_of
 from pytest_gpumem.measure.tracing.timeline import outline
 
 _IS_A_PYTEST = "it is a pytest that measures its own tests"
@@ -408,6 +409,7 @@ class Probe:
                 part.relabelled = tracer.take_relabelled(device)
                 part.recent = events = log.events.get(device, []) if log else []
                 part.outline = [] if cut.gap or (log and log.is_last_piece) else outline(events)
+                part.stages = stages_of(events) if part.outline else []
 
     def _addresses_of_tensors(self, device: int) -> set[int]:
         blocks = holders.blocks_of_tensors(self._collector.recent_objects())

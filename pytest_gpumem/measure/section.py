@@ -257,6 +257,10 @@ class OpenSection:
             [start + i * width, start + (i + 1) * width, level + top, level + last]
             for i, (top, last) in enumerate(outline)
         )
+        self.measurement.stages.setdefault(device, []).extend(
+            (name, start + first * (end - start), start + last * (end - start))
+            for name, first, last in (moving[0].stages if len(moving) == 1 else ())
+        )
         self.measurement.timeline_from_zero.setdefault(device, []).extend(
             [min(total - rise + top, total), step["total_reserved"].rise] for top, _ in outline
         )

@@ -181,3 +181,24 @@ def test_the_log_draws_each_baseline_over_the_commits(open_report, cli, tmp_path
 
 def test_no_tests(open_report):
     expect(open_report(run_of()).locator("#detail")).to_have_text("No test to show.")
+
+
+def test_a_traced_training_loop_has_its_steps_marked(suite, open_report):
+    suite.write("""
+        def test_train(gpumem):
+            layers = (torch.nn.Linear(512, 512, device="cuda") for _ in range(4))
+            model = torch.nn.Sequential(*layers)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _ in range(3):
+                model(torch.ones(2048, 512, device="cuda")).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    """)
+    assert suite.run().tests["test_train"]["stages"] == []
+    run = suite.run("--gpumem-trace")
+    stages = run.tests["test_train"]["stages"]
+    assert [stage["name"] for stage in stages] == ["forward", "backward", "optimizer"] * 3
+    times = [stage[end] for stage in stages for end in ("start", "end")]
+    assert times == sorted(times)
+    timeline, _ = charts(open_report(run.results))
+    assert {"forward", "backward", "optimizer"} <= timeline.keys()

@@ -35,6 +35,8 @@ class DeviceCut:
     """The process's tensors that are mapped and its memory outside torch, but not its context."""
     outline: Sequence[tuple[int, int]] = ()
     """While tracing, as are the rest: the highest and last level in equal slices of the time."""
+    stages: Sequence[tuple[str, float, float]] = ()
+    """The parts of training steps, each with its start and end as fractions of that time."""
     relabelled: Sequence[Event] = ()
     """Earlier allocations whose kind or module has since been learnt."""
     recent: Sequence[Event] = ()
