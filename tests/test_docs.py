@@ -20,8 +20,8 @@ def blocks(page, language):
 
 
 def examples(page):
-    """The Python blocks that hold a test, and need no vLLM."""
-    return [b for b in blocks(page, "python") if "def test_" in b and "import vllm" not in b]
+    """The Python blocks that hold a test, and need no inference engine."""
+    return [b for b in blocks(page, "python") if "def test_" in b and ".servers import" not in b]
 
 
 def changed(source, old, new):

@@ -7,6 +7,7 @@ on:
       - .github/workflows/vllm.yml
       - Makefile
       - docs/serving.md
+      - examples/servers/**
       - examples/vllm/**
       - pytest_gpumem/models/**
       - pytest_gpumem/servers/**

@@ -33,6 +33,8 @@ def test_any_request(server, gpumem):
     gpumem.search(
         complete,
         estimate=vllm.estimate(server),
+        # What this search found: see the server guide. Without this line, it fails and names it.
+        max_undershoot="48 MiB",
         runs=30,
         tokens=range(1, LONGEST - 1),
         n=[1, 8],
