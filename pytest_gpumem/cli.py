@@ -254,13 +254,20 @@ def _diff(options: argparse.Namespace) -> int:
 
     with closing(repository.Repository(Path.cwd(), options.baselines)) as found:
         result = diff.diff(found, options.revision)
-    markdown = partial(diff_formats.as_markdown, result)
+    limit = options.fail_above
+    breaches = [words.title(c) for c in result.changes if limit is not None and c.exceeds(limit)]
+    markdown = partial(diff_formats.as_markdown, result, breaches)
     _write(options, {"markdown": markdown}, partial(diff_formats.as_text, result), [])
     if options.fail_above is None:
         return 0
     if not result.has_baselines:
         raise _Refused("--fail-above has nothing to check: no baselines are committed here")
-    return _breaches([words.title(c) for c in result.changes if c.exceeds(options.fail_above)])
+    if moved := result.on_other_cards:
+        raise _Refused(
+            f"--fail-above cannot compare {one_line(some_of(moved))}: the old baselines were "
+            "dropped, and the new ones are for another card"
+        )
+    return _breaches(breaches)
 
 
 @_collector_paused()

@@ -11,6 +11,7 @@ from pytest_gpumem.baselines import lines
 from pytest_gpumem.baselines.differences import (
     CapacityChange,
     Difference,
+    Figure,
     capacity_changes,
     differences,
 )
@@ -26,6 +27,7 @@ from pytest_gpumem.baselines.entries import (
     has_older_rules,
     left_behind_by,
     left_by,
+    recorded_sizes,
     records,
     repeatable_sizes,
     row_id,
@@ -55,6 +57,8 @@ class Changes:
     """The figures that were not measured, and stay as recorded: each one's section and name."""
     dropped: list[tuple[Key, str, str]] = field(default_factory=list)
     """The sections that no longer run: each one's kind and name."""
+    new_sections: list[tuple[Key, Figure]] = field(default_factory=list)
+    """Those that an older entry lacked, each with its peak."""
     files: list[Path] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """Why some files or entries were left as they were."""
@@ -159,6 +163,11 @@ def _updated(key: Key, new: Entry, old: Entry | None, result: Result, changes: C
     sections |= {(kind, s["name"]): s for kind, group in GROUPS.items() for s in result[group]}  # type: ignore[literal-required]
     before, after = ({(k, n): record for k, n, record in records(e)} for e in (old, new))
     changes.dropped += [(key, *section) for section in before if section not in after]
+    changes.new_sections += [
+        (key, Figure(*section, "peak", recorded_sizes(record, "peak")[0]))
+        for section, record in after.items()
+        if section not in before and "peak" in record
+    ]
     is_news = before.keys() != after.keys() or _is_due(new, old)
     tolerances: dict[tuple[str, str], Allowance | None] = {}
     for section in before.keys() & after.keys():

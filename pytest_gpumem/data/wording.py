@@ -124,6 +124,8 @@ _BASELINES = {
     "rose": "{subject} rose by {excess:size}{percentage}: it is {actual:exact}, its baseline is "
     "{baseline:exact} and the tolerance is {allowed:size}{corrected_for:?, corrected for %}.\n"
     f"{{remedy:?%. }}{_IF_INTENDED} and commit the change.",
+    "held_to_other_card": "{cause:summary}\nIt is held to the baselines of {card}. If that is "
+    "intended, record it on that card and commit the change.",
     "by_rank": "The busiest card is compared with the busiest, and so on down: {now}, against "
     "{then}.",
     "lost_figures": "{section} has a baseline for {figures}, which could not be measured: "
@@ -257,7 +259,6 @@ _HINTS = {
     "that are gone: {old}",
     "held_to_no_use": "{section} took no GPU memory when this test was recorded",
     "recorded_elsewhere": "since the baseline was recorded, {changes}",
-    "held_to_other_card": "it is held to the baselines of {card}, so record a change on that card",
     "in_no_baseline": "no baseline has {blocks}",
     "built_first": "it was the first to need {blocks}; if building that explains the rise, record "
     "this test alone too, or build it in a session fixture",

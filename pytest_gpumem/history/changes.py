@@ -73,6 +73,8 @@ class Change:
 
     def exceeds(self, allowance: Allowance | None) -> bool:
         """As in the gate, an allowance narrows no wide tolerance, and None is the default."""
+        if self.status == "improved":  # whatever rose is small, and within its default tolerance
+            return False
         on_real_card = not self.key.file.endswith(SIMULATED)
         return any(each.is_loss for each in self.capacities) or any(
             each.new > each.old and each.is_beyond(allowance, on_real_card=on_real_card)
@@ -107,6 +109,10 @@ def _entries(pairing: Pairing, old: Document, new: Document) -> Iterator[Change]
         others = (cards for cards in unused if cards not in counts)
         if was := unused.pop(key.cards if key.cards in unused else next(others, ""), None):
             yield _compared(Change(pairing, folder, key, was, old[was], entry))
+        elif "kind" in entry and pairing.joins_others:  # an import with no line left nothing
+            size = recorded_sizes(entry, "residual")[0]
+            moved = [Difference("test", "", "residual", 0, size)]
+            yield Change(pairing, folder, key, None, {}, entry, "grew", moved, size=size)
         else:
             change = Change(pairing, folder, key, None, {}, entry, "added")
             change.size, change.capacities = headline(entry).size, capacity_changes({}, entry)
@@ -135,6 +141,8 @@ def _compared(change: Change) -> Change:
         change.status = "lost capacity"
     elif rise > 0 and (rise >= fall or change.exceeds(None)):
         change.status, change.size = "grew", rise
+    elif any(d.figure == "peak" and d.kind == "test" and not d.new for d in change.moved):
+        change.remarks.append("it no longer uses the GPU; check whether it fell back to the CPU")
     elif fall > 0 or any(each.is_gain and each.old is not None for each in change.capacities):
         change.status, change.size = "improved", fall
     elif change.former_name:

@@ -31,6 +31,15 @@ class Diff(NamedTuple):
     changes: list[Change]
     has_baselines: bool
 
+    @property
+    def on_other_cards(self) -> list[str]:
+        """The tests that were dropped on one card and added on another, so were not compared."""
+        removed, added = (
+            {(c.folder, c.key.nodeid) for c in self.changes if c.status == status}
+            for status in ("removed", "added")
+        )
+        return sorted(nodeid for _, nodeid in removed & added)
+
 
 def diff(repository: Repository, revision: str | None) -> Diff:
     if revision is None:

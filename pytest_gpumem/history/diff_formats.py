@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_gpumem.history import words
 from pytest_gpumem.history.changes import Change, Status
@@ -32,13 +32,16 @@ def as_text(diff: Diff) -> str:
     return "\n".join(map(log_line, lines)) + "\n"
 
 
-def as_markdown(diff: Diff) -> str:
+def as_markdown(diff: Diff, breaches: Sequence[str] = ()) -> str:
+    """`breaches` are the tests that fail --fail-above."""
     groups = list(_grouped(diff))
     is_costly = any(status in ("grew", "lost capacity") for status, _ in groups)
     parts = [
         f"## {'📈 ' * is_costly}GPU memory baselines: {words.totals(diff.changes) or 'no change'}",
         f"Against {code(diff.base)}. {words.simulation_notice(diff.changes)}".rstrip(),
     ]
+    if breaches:
+        parts.append(f"❌ **Fails `--fail-above`:** {some_of(list(map(code, breaches)), 10)}.")
     if upgrades := words.upgrades(diff.changes):
         parts.append(f"Recorded after a change of {some_of(list(map(code, upgrades)), 10)}.")
     parts += [] if diff.has_baselines else [_NO_BASELINES]

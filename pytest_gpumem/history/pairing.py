@@ -25,13 +25,17 @@ class Pairing(NamedTuple):
     old: Stored | None
     new: Stored | None
     is_guess: bool = False
+    joins_others: bool = False
+    """A new one's file had baselines already."""
 
 
 def pair_tests(files: Iterable[tuple[str, Tests, Tests]], sources: Sources) -> list[Pairing]:
     """`files` has each changed file's stem, its old tests and its new."""
     pairings, gone, come, unpruned = [], [], [], []
+    recorded_stems = set()
     lost_words = functools.cache(functools.partial(_lost_words, sources))
     for stem, old, new in files:
+        recorded_stems |= {stem} if old else set()
         for start, lines in new.items():
             if (before := old.get(start)) != lines:
                 test = Stored(stem, nodeid_at(start), lines)
@@ -44,7 +48,11 @@ def pair_tests(files: Iterable[tuple[str, Tests, Tests]], sources: Sources) -> l
         if new.keys() - old.keys():
             same = (Stored(stem, nodeid_at(at), old[at]) for at in old if old[at] == new.get(at))
             unpruned += [test for test in same if _has_left_its_module(test, lost_words)]
-    return [*pairings, *_with_renames(gone, unpruned, come)]
+    for each in _with_renames(gone, unpruned, come):
+        pairings.append(
+            each._replace(joins_others=bool(each.new and each.new.stem in recorded_stems))
+        )
+    return pairings
 
 
 def _with_renames(
@@ -73,7 +81,7 @@ def _name(test: Stored) -> Name:
 def _has_left_its_module(test: Stored, lost_words: Callable[[str], set[str]]) -> bool:
     project = posixpath.dirname(split(test.stem)[0])
     path = posixpath.normpath(posixpath.join(project, module_of(test.nodeid)))
-    names = test.nodeid.partition("[")[0].split("::")[1:]
+    names = re.findall(r"\w+", test.nodeid.partition("::")[2])  # a case's id is among them
     return not path.startswith(("..", "/")) and not lost_words(path).isdisjoint(names)
 
 

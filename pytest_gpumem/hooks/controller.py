@@ -118,7 +118,8 @@ class Controller:
                 self._run = reporting.saved_run(tests, facts, unused, self._settings.root)
             self._say_what_stood_in(tests)
             is_strict = self._settings.strict and not self._settings.report_only
-            self._say_if_nothing_was_gated(tests, is_strict)
+            was_stopped = session.exitstatus == pytest.ExitCode.INTERRUPTED  # which says enough
+            self._say_if_nothing_was_gated(tests, is_strict and not was_stopped)
             self._say_what_was_not_gated(tests, upkeeps)
             self._say_which_own_code_is_missing(tests)
             for upkeep in upkeeps:
@@ -247,7 +248,10 @@ class Controller:
     def _say_what_stood_in(self, tests: list[Result]) -> None:
         why_not = self._config.stash.get(simulating.cannot_simulate_key, None)
         if why_not and self._survey.has_tests_to_gate:
-            self._messages.append(f"no GPU was found, and none can be simulated: {why_not}")
+            is_strict = self._settings.strict and not self._settings.report_only
+            is_the_cause = is_strict and not any(test["gated"] for test in tests)
+            told = self._errors if is_the_cause else self._messages
+            told.append(f"no GPU was found, and none can be simulated: {why_not}")
         if notice := overview.against_notice(tests):
             self._messages.append(notice)
 

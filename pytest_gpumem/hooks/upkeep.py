@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
 from pytest_gpumem.baselines.checkout import Checkout
 from pytest_gpumem.baselines.entries import Entry, count_key, subject_of
 from pytest_gpumem.baselines.layout import OF_TRACES, Key, file_of, gpu_name, gpu_of, module_of
-from pytest_gpumem.baselines.renames import Renames, find_renames
+from pytest_gpumem.baselines.renames import Renames, find_predecessors, find_renames
 from pytest_gpumem.baselines.rivals import outgrown
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.update import Changes, update
@@ -77,11 +78,19 @@ class Upkeep:
         """What pruning would drop, on any card, as far as this run's paths reach. With them are
         the entries of tests that now have baseline=False, which also fail a complete run."""
         project, scope = self._store.project, self._survey.scope()
+        predecessors = cache(partial(find_predecessors, self._store, self._collected))
         opted_out = {
             (file_of(test["nodeid"], test["model"], test["quant"], test["gpu"]), test["nodeid"])
             for test in self._stored
             if test["gpu"] and test["kind"] == "test" and test["recordable"]
             if not any(each["in_baselines"] for each in (test, *test["phases"], *test["fixtures"]))
+        }
+        # The old name's entry is all that still gates a renamed test which could not be recorded.
+        still_needed = {
+            old.name
+            for test in self._stored
+            if test["gpu"] and test["kind"] == "test" and not test["recordable"]
+            for old in predecessors(test["gpu"]).get(test["nodeid"], ())
         }
         return [
             {"project": project_name(self._store, top), "file": file, "baseline_id": nodeid}
@@ -91,6 +100,7 @@ class Upkeep:
             or (
                 self._may_be_pruned(file, nodeid, next(iter(entries.values())))
                 and scope.has(project.root / module_of(nodeid), nodeid)
+                and nodeid not in still_needed
             )
         ]
 

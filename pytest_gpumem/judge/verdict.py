@@ -136,14 +136,13 @@ def _compared(
     hints = (Note("recorded_elsewhere", changes=changes),) * bool(changes)
     hints += tuple(attempt.reasons_to_vary)
     card = baseline.filing.against
-    on_other_card = (Note("held_to_other_card", card=card),) * bool(card)
-    hints += on_other_card
     if entry and (reason := baseline.not_comparable.get("peak")):
         figures = ", ".join(name for name, why in baseline.not_comparable.items() if why == reason)
         yield Findings(notes=[Note("unmodelled", figures=figures, card=card, reason=reason)])
     for examined in examination.sections.values():
         compared = examined.by_baseline
         failures = [replace(f, hints=f.hints + hints) if f.figure else f for f in compared.failures]
+        failures = [_on_card(card, failure) for failure in failures]
         # Its notes are shown beside its own section.
         yield replace(compared, failures=failures, notes=(), incomplete=())
     if changes:
@@ -161,8 +160,14 @@ def _compared(
     if missing and not any(examination.sections[each].by_baseline.failures for each in missing):
         what = ", ".join(map(str, missing[:_MISSING_SHOWN])) if entry else "this test"
         cause = Note("no_baseline", what=what, file=baseline.file, other_count=other_count)
-        failure = Failure("baseline", WHOLE_TEST, cause, verdict="no baseline", hints=on_other_card)
-        yield Findings([failure])
+        failure = Failure("baseline", WHOLE_TEST, cause, verdict="no baseline")
+        yield Findings([_on_card(card, failure)])
+
+
+def _on_card(card: str | None, failure: Failure) -> Failure:
+    """Recording here would write baselines that this run never reads."""
+    cause = Note("held_to_other_card", cause=failure.cause, card=card)
+    return replace(failure, cause=cause) if card else failure
 
 
 def _missing(attempt: Attempt, examination: Examination) -> list[SectionId]:

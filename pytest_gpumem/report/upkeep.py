@@ -139,13 +139,12 @@ def other_cases_lines(tests: list[str]) -> list[str]:
 
 def change_lines(changes: Changes) -> Iterator[str]:
     """What an update or pruning did. Entries that grew come first, the most growth at the top."""
-    rises = {
-        key: max((d.new - d.old for d in moved), default=0)
-        for key, moved in changes.changed.items()
-    }
+    rises = {key: _net_change(moved) for key, moved in changes.changed.items()}
     several_cards = len({gpu_of(key.file) for key in rises}) > 1
-    alike = [key for key in rises if not changes.changed[key]]
-    unlisted = set(alike[_PAIRS_SHOWN:])  # after an upgrade, every entry may gain a figure
+    told_below = {key for key, *_ in (*changes.capacities, *changes.new_sections, *changes.dropped)}
+    unmoved = {key for key in rises if not changes.changed[key]}
+    # After an upgrade, every entry may gain a figure.
+    unlisted = unmoved - set(sorted(unmoved - told_below)[:_PAIRS_SHOWN])
     for key in sorted(rises.keys() - unlisted, key=lambda key: (-rises[key], key)):
         lead = "grew" if rises[key] > 0 else "shrank" if rises[key] else "changed"
         figures = (
@@ -158,6 +157,8 @@ def change_lines(changes: Changes) -> Iterator[str]:
     for key, kind, name, figure in changes.kept:
         what = subject_of(Figure(kind, name, figure, 0))
         yield f"not measured, so left as recorded: {what} of {key.nodeid}"
+    for key, peak in changes.new_sections:
+        yield f"newly recorded: {subject_of(peak)} of {key.nodeid}: {format_size(peak.size)}"
     for key, kind, name in changes.dropped:
         yield f"no longer recorded: {kind} {name!r} of {key.nodeid}"
     counts = f"{len(changes.added)} added, {len(rises)} changed, {changes.unchanged} unchanged"
@@ -173,6 +174,13 @@ def change_lines(changes: Changes) -> Iterator[str]:
             f"no baseline accounts for {some_of(holders)} any more, so a test that now builds that "
             "state will fail; run with --gpumem-update-baselines"
         )
+
+
+def _net_change(moved: Sequence[Difference]) -> int:
+    """The largest rise, unless a larger fall outweighs it and every rise is within tolerance."""
+    changes = [each.new - each.old for each in moved] or [0]
+    is_serious = any(each.new > each.old and each.is_beyond(None) for each in moved)
+    return max(changes) if is_serious or max(changes) >= -min(changes) else min(changes)
 
 
 def largest_changes(moved: Sequence[Difference], falls_first: bool = False) -> list[str]:

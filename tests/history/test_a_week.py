@@ -198,3 +198,23 @@ def test_accept_prunes_every_card_within_the_paths_that_were_run(team, suite, cl
     names = {line["test"].partition("::")[2] for line in suite.lines()}
     assert names == {"test_step", "test_serve", "test_decode", "test_other"}
     assert suite.run(COMPLETE, "test_it.py").ret == 0
+
+
+def test_accepting_names_a_new_fixture_and_keeps_what_gates_a_broken_rename(suite, cli):
+    suite.write("""
+        def test_a(gpumem): alloc(1)
+        def test_old(gpumem): alloc(10)
+    """)
+    suite.run(UPDATE)
+    suite.write("""
+        @pytest.fixture(scope="module")
+        def model(): return alloc(200)
+
+        def test_a(gpumem, model): alloc(1)
+        def test_old2(gpumem): assert alloc(30) is None
+    """)
+    suite.run()
+    said = cli("accept", "--prune", "results.json").out
+    assert "peak of fixture 'model' of test_it.py::test_a: 200.00 MiB" in said
+    assert "the same figures" not in said
+    assert suite.line("test_old")["peak"] == 10 * MiB

@@ -233,3 +233,41 @@ def test_compare_says_that_it_was_given_baselines(cli, project):
     file = next((FORMATS / project).glob("baselines/*/*/*.json*"))
     run = cli("compare", file, file)
     assert (run.status, "is a baseline file" in run.err, "diff`" in run.err) == (2, True, True)
+
+
+def test_a_renamed_case_is_followed_though_its_old_entry_stays(git, cli):
+    module, kept = git.path / "test_it.py", [line("test_a[small]", 1), line("test_a[large]", 10)]
+    module.write_text('test_a("small", "large")')
+    store(git, *kept, commit="Record")
+    store(git, *kept, line("test_a[larger]", 30))
+    for cases, totals, status in (('"larger"', "1 grew.", 1), ('"large", "larger"', "1 added.", 0)):
+        module.write_text(f'test_a("small", {cases})')
+        run = cli("diff", "--fail-above=5%")
+        assert (statuses(run), run.status) == (totals, status)
+
+
+def test_what_an_import_newly_leaves_is_growth_in_a_recorded_module(git, cli):
+    row = {"test": "test_it.py::(import)", "section": "", "kind": "import", "residual": 300 * MiB}
+    store(git, line("test_a", 10), commit="Record")
+    store(git, line("test_a", 10), row)
+    run = cli("diff", "--fail-above=5%", "--markdown")
+    assert (run.status, "❌ **Fails `--fail-above`:** `test_it.py::(import)`" in run.out) == (
+        1,
+        True,
+    )
+    assert cli("log").status == 0
+    git.commit("Hold more")
+    assert "grew: test_it.py::(import)" in cli("log").out
+    store(git, row | {"test": "test_new.py::(import)"}, file="test_new.py/none/nvidia-l4")
+    assert statuses(cli("diff")) == "1 added."
+
+
+def test_neither_a_gain_nor_a_fallback_nor_another_card_is_misread(git, cli):
+    path = store(git, line("test_a", 100), commit="Record")
+    store(git, line("test_a", 50, residual=1024))
+    assert cli("diff", "--fail-above=5%").status == 0
+    store(git, line("test_a", 0))
+    assert statuses(cli("diff")) == "1 changed."
+    path.unlink()
+    store(git, line("test_a", 300), file="org--name/nf4/nvidia-t4")
+    assert (cli("diff").status, cli("diff", "--fail-above=5%").status) == (0, 2)
