@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from pytest_gpumem.baselines.differences import capacity_changes
 from pytest_gpumem.baselines.entries import OF_TEARDOWN, Entry, entry_of, repeatable_sizes
 from pytest_gpumem.baselines.renames import Predecessor, find_predecessors
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.suite import CollectedTests
+from pytest_gpumem.data.capacities import has_fallen
 from pytest_gpumem.data.figures import allowed_change
 from pytest_gpumem.data.results import Result
 from pytest_gpumem.data.sizes import Allowance
@@ -24,6 +27,35 @@ def outgrown(
 
     That is so if the nth highest of the new peaks is above the nth highest of the old.
     """
+    return filter(None, itertools.starmap(_grown, _groups(results, store, collected)))
+
+
+def lost_capacity(
+    results: Iterable[Result], store: Store, collected: CollectedTests
+) -> Iterator[tuple[str, list[str]]]:
+    """Each capacity that has fallen in a group however it is paired, with the group's new tests.
+
+    That is so if the nth lowest of the new numbers is below the nth lowest of the old.
+    """
+    for rivals, heirs in _groups(results, store, collected):
+        old = _capacities(next(iter(each.entries.values())) for each in rivals)
+        new = _capacities(entry_of(test) or {} for test in heirs.values())
+        for name in new:
+            if any(map(has_fallen, sorted(old[name]), sorted(new[name]))):
+                yield name, list(heirs)
+
+
+def _capacities(entries: Iterable[Entry]) -> defaultdict[str, list[float]]:
+    numbers: defaultdict[str, list[float]] = defaultdict(list)
+    for each in (each for entry in entries for each in capacity_changes({}, entry)):
+        numbers[each.capacity].append(each.new or 0)
+    return numbers
+
+
+def _groups(
+    results: Iterable[Result], store: Store, collected: CollectedTests
+) -> Iterator[tuple[list[Predecessor], dict[str, Result]]]:
+    """Old tests, and the new ones that ran and may each have replaced any of them."""
     by_card: defaultdict[str, dict[str, Result]] = defaultdict(dict)
     for result in results:
         # Only the judge can allow for shared state.
@@ -35,11 +67,8 @@ def outgrown(
         for heir, rivals in predecessors.items():
             groups[tuple(each.name for each in rivals)].append(heir)
         for rivals, heirs in ((predecessors[heirs[0]], heirs) for heirs in groups.values()):
-            if len(heirs) > len(rivals):  # a test was split, so an old one may have two heirs
-                continue
-            ran = {heir: tests[heir] for heir in heirs if heir in tests}
-            if grown := _grown(rivals, ran):
-                yield grown
+            if len(heirs) <= len(rivals):  # otherwise a test was split, and has two heirs
+                yield rivals, {heir: tests[heir] for heir in heirs if heir in tests}
 
 
 def _grown(rivals: list[Predecessor], heirs: dict[str, Result]) -> tuple[Peaks, Peaks] | None:

@@ -22,7 +22,7 @@ def check_giving_back(section: Section, record: Record, circumstances: Circumsta
         section.keywords.get("tolerance"),
         on_real_card=circumstances.on_real_card,
     )
-    if excess <= allowed:
+    if excess <= allowed + circumstances.gaps_found:  # what was put in those cannot be given back
         return PASSED
     cause = Note(
         "gives_back_less",

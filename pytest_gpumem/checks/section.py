@@ -108,3 +108,5 @@ class Circumstances(NamedTuple):
     on_real_card: bool = False
     has_older_rules: bool = False
     """Its baseline was recorded under the first edition of the rules."""
+    gaps_found: int = 0
+    """The free room, beside older blocks, that its test found in the allocator's cache."""

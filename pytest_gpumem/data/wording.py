@@ -144,7 +144,8 @@ _BASELINES = {
     "cache_was_given_less": "The cache has {now:size}, down from {then:size}, and nothing else "
     "grew; check the server's share of the card, and what else is on it.",
     "lost_capacity": "{section} no longer gives capacity {name!r}, whose baseline is {baseline}.\n"
-    f"{_IF_INTENDED} and commit the change.",
+    "If it was renamed, or if that is intended, run with --gpumem-update-baselines and commit "
+    "the change.",
     "capacity_not_recorded": "capacity {name!r} in {section} is not yet in its baseline",
     "capacity_corrected": "capacity {name!r} is compared as {number}, since other processes held "
     "another share of the card than in its baseline",
@@ -152,7 +153,7 @@ _BASELINES = {
     "--gpumem-update-baselines",
     "gives_back_less": "{section} gives back {actual:size} where its baseline gives back "
     "{baseline:size}, so {excess:size} more stays on the card.\n"
-    f"Find what it no longer frees or unmaps. {_IF_INTENDED}.",
+    f"Find what it no longer frees, unmaps or empties from torch's cache. {_IF_INTENDED}.",
     "lost_quantization": "{section} loaded {now}, and its baseline has {bits} bits for each "
     f"weight.\nCheck its quantization. {_IF_INTENDED}.",
     "used_no_gpu": "{section} used {actual:size} of GPU memory, and its baseline peak is "

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import cast
 
@@ -13,7 +14,7 @@ from pytest_gpumem.baselines.checkout import Checkout
 from pytest_gpumem.baselines.entries import Entry, count_key, subject_of
 from pytest_gpumem.baselines.layout import OF_TRACES, Key, file_of, gpu_name, gpu_of, module_of
 from pytest_gpumem.baselines.renames import Renames, find_predecessors, find_renames
-from pytest_gpumem.baselines.rivals import outgrown
+from pytest_gpumem.baselines.rivals import lost_capacity, outgrown
 from pytest_gpumem.baselines.store import Store
 from pytest_gpumem.baselines.update import Changes, update
 from pytest_gpumem.config.options import Settings
@@ -166,7 +167,9 @@ class Upkeep:
         if self._settings.update_baselines or all(pair.likely for pair in self._renames.pairs):
             return []
         groups = outgrown(self._stored, self._store, self._collected)
-        return [one_line(upkeep.outgrown(*group)) for group in groups]
+        losses = lost_capacity(self._stored, self._store, self._collected)
+        errors = [*starmap(upkeep.outgrown, groups), *starmap(upkeep.lost_capacity, losses)]
+        return list(map(one_line, errors))
 
     def row_errors(self) -> Iterator[str]:
         """No test fails for what an import or an unmarked test left, so the run does."""

@@ -122,6 +122,7 @@ class Examiner:
             self._workspace_moved,
             self._policy.on_real_card,
             has_older_rules(self._entry),
+            gaps_found=self._attempt.test.measurement.found.get("reserved", 0),
         )
         record = find_record(self._entry, *section.id) if section.wants_baseline else None
         substitutes = [s for s in (self._substitute, self._substitutes.get(section.id)) if s]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from pytest_gpumem.baselines.entries import (
     Entry,
     Record,
     count_key,
+    find_record,
     has_older_rules,
     recorded_sizes,
     records,
@@ -51,6 +54,7 @@ def substitute_entry(baseline: Baseline) -> Substitute | None:
     if own:
         return Substitute(entry, Note("held_to_other_count", used=used, recorded=cards), True)
     why = Note("held_to_old_name", old=old.name, is_guess=not old.is_likely)
+    entry = _with_least_capacities(entry, [each[2] for each in found])
     return Substitute(entry, why, old.is_likely)
 
 
@@ -113,6 +117,19 @@ def on_as_many_cards(record: Record, section: Section, count: int) -> Record:
             given_up = sum(max(then - size, 0) for then, size in zip(sizes, now, strict=False))
             dealt[figure] = sizes + [given_up] * (count - len(sizes))
     return dealt
+
+
+def _with_least_capacities(entry: Entry, candidates: list[Entry]) -> Entry:
+    """Any of the candidates may be its old self, so a capacity is held to the lowest of theirs."""
+    entry = copy.deepcopy(entry)
+    for kind, name, record in records(entry):
+        others = [find_record(each, kind, name) or {} for each in candidates]
+        for capacity in record.get("capacities", {}):
+            least = min(others, key=lambda r: r.get("capacities", {}).get(capacity, math.inf))
+            for key in ("capacities", "capacity_costs"):
+                if capacity in least.get(key, {}):
+                    record.setdefault(key, {})[capacity] = least[key][capacity]
+    return entry
 
 
 def _regrouped(new: list[Section], old: Mapping[str, Record]) -> dict[SectionId, Substitute]:

@@ -383,9 +383,7 @@ class Probe:
             steps.add_totals(part, interval, ends, card.memory, cut)
             beyond_context = self.non_torch.beyond_context(device, card)
             is_known = outside is not None or not after.reserved
-            part.on_card = (
-                after.requested - unmapped.requested + beyond_context if is_known else None
-            )
+            part.on_card = after.reserved - unmapped.reserved + beyond_context if is_known else None
             part.standing = {
                 "reserved": after.reserved - after.requested,
                 "non_torch": beyond_context,

@@ -127,7 +127,7 @@ def add_totals(
     part.step["total_reserved"] = Span(max(reserved - (most if is_too_full else least).reserved, 0))
     if requested - unmapped > room:
         cut.unknown["total"] = _UNMAPPED_UNSEEN
-    elif min(most.reserved - least.reserved, part.step["requested"].rise) >= _NOTABLY_REMAPPED:
+    elif min(most.requested - least.requested, part.step["requested"].rise) >= _NOTABLY_REMAPPED:
         part.notes.append(Note("remapped"))
 
 

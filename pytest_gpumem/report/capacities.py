@@ -33,7 +33,8 @@ class Row(NamedTuple):
 
     @property
     def costs(self) -> str:
-        return ", ".join(f"{use} {format_size(size)}" for use, size in self.data["costs"].items())
+        costs = self.data["costs"].items()
+        return ", ".join(f"{use} {format_size(size)}" for use, size in costs if size)
 
 
 def rows_of(test: Result) -> Iterator[Row]:

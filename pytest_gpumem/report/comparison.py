@@ -62,8 +62,8 @@ class Side:
             devices: Iterable[Mapping[str, Any]] = self.section["devices"].values()
             sizes = [device[name] for device in devices]
             size = None if None in sizes else sorted(sizes, reverse=True)[self.rank - 1]
-        # Memory that an earlier test left and this one freed is no credit to this one.
-        return max(size, 0) if size and self.section is self.test else size
+        # As in baselines, freeing older memory is no credit: having less to free is no rise.
+        return size and max(size, 0)
 
 
 @dataclass(frozen=True)

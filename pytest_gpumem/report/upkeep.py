@@ -110,6 +110,14 @@ def outgrown(old: Mapping[str, int], new: Mapping[str, int]) -> str:
     )
 
 
+def lost_capacity(name: str, tests: list[str]) -> str:
+    return (
+        f"capacity {name!r} fell among renamed tests, however they are paired: "
+        f"{some_of(tests, _PAIRS_SHOWN)}. If that is intended, run with "
+        "--gpumem-update-baselines and commit the change."
+    )
+
+
 def rename_advice(renames: Renames, updating: bool, pruning: bool) -> list[str]:
     if pruning or not renames.pairs:
         return []

@@ -106,7 +106,8 @@ class Server:
 
     def _error(self, what: str, with_log: bool = True) -> ServerError:
         text = f"the {self.engine} server {what}"
-        text += f"\nThe end of its log:\n{_end_of(self.log)}" if with_log else ""
+        if with_log:
+            text += f"\nThe end of its log:\n{_end_of(self.log) or '  (it has printed nothing)'}"
         return ServerError(text.replace(self._api_key, "***") if self._api_key else text)
 
 
@@ -123,6 +124,8 @@ def serving(
     __tracebackhide__ = True
     if arguments.get("host", HOST) not in (HOST, "localhost"):
         raise ValueError(f"host={arguments['host']!r}: a test's server listens on {HOST} only")
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"start_timeout must be a number of seconds above 0, not {timeout!r}")
     arguments = {**arguments, "host": HOST, "port": _free_port(arguments.get("port") or 0)}
     message = json.dumps(arguments, default=_as_text).encode() + b"\n"
     with (folder / "server.log").open("wb") as log:
@@ -149,9 +152,9 @@ def serving(
             except Exception as error:  # another client's error would not say why
                 if process.poll() is None:
                     raise
-                raise server._error(f"died with status {process.returncode}") from error
+                raise server._error(f"ended early, with status {process.returncode}") from error
             if process.poll() is not None:
-                raise server._error(f"died with status {process.returncode}")
+                raise server._error(f"ended early, with status {process.returncode}")
         finally:
             server.is_open = False
             processes.end_session(process.pid)

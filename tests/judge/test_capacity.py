@@ -66,6 +66,24 @@ def test_one_that_is_dropped_or_renamed_fails_and_a_new_one_fails_a_strict_run(s
     assert codes(suite.run()) == {"test_renamed": ["capacity_fell"]}
 
 
+@pytest.mark.parametrize(
+    ("cases", "status"),
+    [("x=100, y=10", 0), ("x=10, y=100", 0), ("x=10, y=50", 1), ("x=5, y=100", 1)],
+)
+def test_cases_with_new_ids_fail_only_if_every_pairing_loses(suite, cases, status):
+    source = """
+        CASES = dict({})
+
+        @pytest.mark.parametrize("case", CASES)
+        def test_it(gpumem, case):
+            gpumem.capacity("n", CASES[case])
+    """
+    suite.write(source.format("a=100, b=10"))
+    suite.run(UPDATE)
+    suite.write(source.format(cases))
+    assert suite.run().ret == status
+
+
 def test_a_phases_and_a_teardowns_belong_to_the_test(suite):
     suite.write("""
         @pytest.fixture

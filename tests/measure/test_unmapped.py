@@ -109,20 +109,22 @@ def test_a_total_above_the_card_is_not_measured(suite, write):
 def test_a_phase_that_gives_back_less_fails_if_more_stays(suite, write, sleeps, stays, fails):
     write()
     suite.run(UPDATE)
-    assert suite.line("test_it", "sleep")["gave_back"] == pytest.approx(16 * GiB, abs=MiB)
+    assert suite.line("test_it", "sleep")["gave_back"] == pytest.approx(16 * GiB, abs=4 * MiB)
     assert suite.run(COMPLETE).ret == 0
     write(sleeps, stays)
     assert codes(suite.run()) == ({"test_it": ["gives_back_less"]} if fails else {})
 
 
-def test_a_phase_that_stops_freeing_tensors_fails_too(suite):
+@pytest.mark.parametrize(("old", "new"), [("[:2]", "[:1]"), ("torch.cuda.empty_cache()", "")])
+def test_a_phase_that_stops_freeing_tensors_or_emptying_the_cache_fails_too(suite, old, new):
     source = """
         def test_it(gpumem):
             weights = [alloc(512), alloc(512)]
             with gpumem.phase("offload"):
-                del weights[:{}]
+                del weights[:2]
+                torch.cuda.empty_cache()
     """
-    suite.write(source.format(2))
+    suite.write(source)
     suite.run(UPDATE)
-    suite.write(source.format(1))
+    suite.write(source.replace(old, new))
     assert codes(suite.run()) == {"test_it": ["gives_back_less"]}

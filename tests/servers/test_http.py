@@ -122,7 +122,7 @@ def test_a_death_that_the_test_missed_or_cannot_explain_is_told(serve, tmp_path,
         if then:
             raise then
 
-    with pytest.raises(ServerError, match="died with status 4"), serve() as server:
+    with pytest.raises(ServerError, match="ended early, with status 4"), serve() as server:
         use(server)
     assert not survivors(tmp_path)
 
@@ -138,6 +138,8 @@ def test_it_ends_when_pytest_is_killed(serve, tmp_path):
 
 def test_bad_arguments_start_nothing(serve, tmp_path):
     with pytest.raises(ValueError, match=r"127\.0\.0\.1 only"), serve(host="0.0.0.0"):
+        pass
+    with pytest.raises(ValueError, match="start_timeout"), serve("2s"):
         pass
     with pytest.raises(TypeError, match="plain data"), serve(hook=os.getpid):
         pass

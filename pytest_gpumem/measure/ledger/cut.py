@@ -32,7 +32,7 @@ class DeviceCut:
     standing: Mapping[str, int] = field(default_factory=dict)
     """What the next section will find in place, as in `Measurement.found`."""
     on_card: int | None = 0
-    """The process's tensors that are mapped and its memory outside torch, but not its context."""
+    """What the process takes of the card, torch's cache included, but not its context."""
     outline: Sequence[tuple[int, int]] = ()
     """While tracing, as are the rest: the highest and last level in equal slices of the time."""
     stages: Sequence[tuple[str, float, float]] = ()

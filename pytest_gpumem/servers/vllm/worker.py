@@ -103,10 +103,18 @@ def _costs(worker: object) -> dict[str, int]:
         read(worker, "device.index"),
         weights=read(worker, "model_runner.model_memory_usage"),
         cache=cache,
-        graphs=getattr(worker, "cudagraph_memory_estimate", 0),
+        graphs=_in_graphs(),
         others=max(asked - read(worker, "init_snapshot.free_memory"), 0),
         cache_is_in_torch=not extensible,
     )
+
+
+def _in_graphs() -> int:
+    import torch
+
+    pool = tuple(VLLM.find("vllm.platforms.current_platform").get_global_graph_pool())
+    segments = torch.cuda.memory_snapshot(include_traces=False)
+    return sum(each["total_size"] for each in segments if each["segment_pool_id"] == pool)
 
 
 def _extensible_cache(worker: object) -> Any:
