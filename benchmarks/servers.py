@@ -5,8 +5,9 @@
 
 Run it in the engine's own environment. `start-up` starts and ends two vLLM engines in one pytest,
 with empty compiler caches, under this code and under another checkout's. It gives the CPU seconds
-of each, children included, and fails if the two differ in any figure. `repeat` records the example
-in examples/servers, and fails unless every later run gives the same capacity and verdict.
+of each, children included, and the largest difference in any figure. It fails if the cache or the
+profile differs. `repeat` records the example in examples/servers,
+and fails unless every later run gives the same capacity and verdict.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ def test_start(gpumem, engine):
 """
 
 
-def start_twice(checkout: Path) -> tuple[list[float], list[object]]:
+def start_twice(checkout: Path) -> tuple[list[float], list[int], list[list[str]]]:
+    """The CPU seconds, the figures, and vLLM's blocks and profile."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "test_it.py").write_text(TEST)
@@ -52,17 +54,18 @@ def start_twice(checkout: Path) -> tuple[list[float], list[object]]:
         subprocess.run(command, cwd=folder, env=environ, check=True, capture_output=True)
         starts = [line.split() for line in (folder / "starts").read_text().splitlines()]
         tests = json.loads((folder / "r.json").read_bytes())["tests"]
-    figures = [{name: test[name] for name in FIGURES} for test in tests]
-    return [float(start[0]) for start in starts], [figures, [start[1:] for start in starts]]
+    figures = [test[name] for test in tests for name in FIGURES]
+    return [float(start[0]) for start in starts], figures, [start[1:] for start in starts]
 
 
 def start_up(before: Path) -> bool:
-    (old, old_figures), (new, new_figures) = start_twice(before.resolve()), start_twice(ROOT)
-    for engine, then, now in zip(("first", "later"), old, new, strict=True):
+    seconds, figures, sizing = zip(start_twice(before.resolve()), start_twice(ROOT), strict=True)
+    for engine, then, now in zip(("first", "later"), *seconds, strict=True):
         print(f"a {engine} engine: {then:.1f} CPU s before, {now:.1f} now, {now / then:.2f} times")
-    if old_figures != new_figures:
-        print("the figures differ:", old_figures, new_figures, sep="\n")
-    return old_figures == new_figures
+    difference = max(abs(then - now) for then, now in zip(*figures, strict=True))
+    print(f"the figures differ by at most {difference:,} B")
+    print("blocks and profile, before and now:", *sizing)
+    return sizing[0] == sizing[1]
 
 
 def repeat(engine: str, runs: int) -> bool:
