@@ -39,6 +39,12 @@ def _in_cycles(section: OpenSection, device: int) -> int:
     return step["collected"].change - step["lent"].change
 
 
+def _fft_plans(section: OpenSection, device: int) -> int | None:
+    from pytest_gpumem.measure.cuda import fft_plans  # imports torch
+
+    return fft_plans.count(device)
+
+
 MEMORY = Watched("memory", "residual", _level("requested"))
 # Batches of changing size hide a few kept bytes, but not one more block.
 BLOCKS = Watched("the number of blocks", "residual", lambda section, d: section.blocks_gained(d))
@@ -52,6 +58,15 @@ _WORKSPACES = Watched(
     lambda section, device: sum(section.workspaces[device].values()),
     "Each new stream keeps a workspace of its own. Make the stream once, and use it again.",
 )
+# Each holds memory outside torch, which is too little to see at first, or is not simulated.
+_FFT_PLANS = Watched(
+    "the number of cuFFT plans",
+    "non_torch",
+    _fft_plans,
+    "torch keeps a plan for each new shape. Pad the inputs to a few lengths, or lower "
+    "torch.backends.cuda.cufft_plan_cache.max_size and warm up until the cache is full.",
+)
+COUNTS = (BLOCKS, _FFT_PLANS)
 _RESERVED = Watched(
     "reserved memory",
     "reserved",
@@ -64,7 +79,7 @@ _CYCLES = Watched(
     _in_cycles,
     "Only the garbage collector frees it, at no set time. Break the cycle.",
 )
-ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _MANAGED, _WORKSPACES)
+ALWAYS = (MEMORY, BLOCKS, NON_TORCH, PINNED, _MANAGED, _WORKSPACES, _FFT_PLANS)
 _ON_REQUEST = (_RESERVED, _CYCLES)
 # For each call. The collector comes long before less than this could add up to much.
 _NOTABLE_IN_CYCLES = MiB
@@ -90,12 +105,12 @@ class Gauge(NamedTuple):
         return self.watched is PINNED and section.totals[HOST]["pinned_by_timing"].rise > 0
 
     def rate(self, amount: float) -> str:
-        if self.watched is BLOCKS:
+        if self.watched in COUNTS:
             return f"{amount:,.{0 if amount >= 10 else 2}f}".removesuffix(".00")
         return format_size(int(amount)) if amount >= 1 else "under 1 B"
 
     def exact(self, amount: int) -> str:
-        return f"{amount:,}" if self.watched is BLOCKS else format_exact(amount)
+        return f"{amount:,}" if self.watched in COUNTS else format_exact(amount)
 
 
 class Growth(NamedTuple):

@@ -140,7 +140,7 @@ def _judge(
         # Equal stairs mean little in a queue of batches that is filling, or in a count.
         if gauge.is_timed(section):
             trend = growth.trend_of(readings.before_loader_ran_dry(series))
-        elif gauge.watched is levels.BLOCKS:
+        elif gauge.watched in levels.COUNTS:
             trend = growth.trend_of(series)
         else:
             trend = growth.trend_of(series) or growth.staircase_in(series)

@@ -29,13 +29,18 @@ def inject_error(*, in_destructors: bool = False) -> None:
 
 
 @contextmanager
-def lag() -> Iterator[None]:
-    """Act as a busy GPU: queued work stays pending until something waits for it."""
+def lag(release_seconds: float = 1.0) -> Iterator[None]:
+    """Act as a busy GPU: queued work stays pending until something waits for it, and the memory of
+    a process that ends comes back `release_seconds` later."""
+    if not (isinstance(release_seconds, (int, float)) and release_seconds >= 0):
+        raise ValueError(f"release_seconds must be a number from 0 up, not {release_seconds!r}")
+    before = library().gpumem_set_release_delay(release_seconds)
     library().gpumem_lag(1)
     try:
         yield
     finally:
         library().gpumem_lag(-1)
+        library().gpumem_set_release_delay(before)
 
 
 @contextmanager

@@ -24,12 +24,17 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "gpumem_ipc_state": (ctypes.c_int, [ctypes.c_void_p, ctypes.c_int]),
     "gpumem_lag": (None, [ctypes.c_int]),
     "gpumem_ledger_address": (ctypes.c_char_p, []),
+    "gpumem_nccl_cancel": (None, [ctypes.c_uint64]),
     "gpumem_nccl_expect_split": (ctypes.c_int, [ctypes.c_int]),
+    "gpumem_nccl_finish": (ctypes.c_int, [ctypes.c_uint64, ctypes.c_int]),
+    "gpumem_nccl_new_ticket": (ctypes.c_uint64, []),
     "gpumem_nccl_play_alone": (ctypes.c_int, [ctypes.c_int]),
+    "gpumem_nccl_put_off": (None, [ctypes.c_uint64]),
     "gpumem_nccl_set_timeout": (None, [ctypes.c_double]),
     "gpumem_set_architecture": (None, [ctypes.c_int]),
     "gpumem_set_copy_limit": (None, [ctypes.c_size_t]),
     "gpumem_set_kernel_bytes": (ctypes.c_size_t, [ctypes.c_size_t]),
+    "gpumem_set_release_delay": (ctypes.c_double, [ctypes.c_double]),
     "ncclGetLastError": (ctypes.c_char_p, [ctypes.c_void_p]),
 }
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_gpumem.simulator import native
+from pytest_gpumem.simulator import native, receives
 from pytest_gpumem.startup import patches
 
 _NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
@@ -28,7 +28,9 @@ def install() -> None:
         patches.SIMULATED_CUDA.wrap(backend, "__init__", _create)
         patches.SIMULATED_CUDA.wrap(backend, "eager_connect_single_device", _connect)
         patches.SIMULATED_CUDA.wrap(backend, "split", _split_backend)
-    patches.SIMULATED_CUDA.wrap(getattr(c10d, "ProcessGroup", None), "split_group", _split_group)
+    group = getattr(c10d, "ProcessGroup", None)
+    patches.SIMULATED_CUDA.wrap(group, "split_group", _split_group)
+    receives.install(group)
 
 
 def _create(create: Callable[..., None], backend: Any, *args: Any, **kwargs: Any) -> None:

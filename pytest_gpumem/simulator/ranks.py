@@ -27,7 +27,8 @@ def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    from pytest_gpumem.simulator import absent_ranks
+    from pytest_gpumem.simulator.absent import checkpoints, gloo, libraries, meshes, objects, pipelines
+    from pytest_gpumem.simulator.absent.store import Store
 
     if dist.is_initialized():
         raise SimulatorError(
@@ -41,15 +42,16 @@ def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
         "LOCAL_RANK": card.index,
         "LOCAL_WORLD_SIZE": 1,
     }
-    store = absent_ranks.Store()  # torch keeps only its C++ half alive
+    store = Store()  # torch keeps only its C++ half alive
     with ExitStack() as stack:
         stack.callback(library.gpumem_nccl_play_alone, library.gpumem_nccl_play_alone(True))
         stack.callback(patches.ONE_RANK.undo)
         for name, value in launcher.items():
             patches.ONE_RANK.set_variable(name, str(value))
-        absent_ranks.refuse_their_objects()
-        absent_ranks.keep_apart_from_other_plays()
-        absent_ranks.keep_seed_on(card)
+        for part in (checkpoints, gloo, libraries, objects, pipelines):
+            part.install()
+        meshes.keep_apart_from_other_plays()
+        meshes.keep_seed_on(card)
         # From 2.15 torch binds a card and starts at once in any case. Naming the card makes older
         # releases do the same, so each splits its groups alike and holds the same communicators.
         dist.init_process_group(

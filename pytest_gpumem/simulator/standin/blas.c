@@ -35,7 +35,23 @@ DESCRIPTOR(MatrixTransformDesc)
     int cublasGet##name(struct handle *handle, type *value) { *value = handle->field; return 0; }
 OPTION(MathMode, int, math_mode)
 OPTION(PointerMode_v2, int, pointer_mode)
-OPTION(Stream_v2, cudaStream_t, stream)
+
+int cublasGetStream_v2(struct handle *handle, cudaStream_t *stream) {
+    *stream = handle->stream;
+    return 0;
+}
+
+/* torch sets the stream before each call. */
+int cublasSetStream_v2(struct handle *handle, cudaStream_t stream) {
+    library_runs_on(handle->stream = stream);
+    return 0;
+}
+
+int cublasLtMatmul(void *handle, void *operation, void *alpha, void *a, void *a_layout, void *b, void *b_layout, void *beta, void *c,
+    void *c_layout, void *d, void *d_layout, void *algorithm, void *workspace, size_t workspace_size, cudaStream_t stream) {
+    library_runs_on(stream);
+    return gpumem_blas_compute();
+}
 
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
     void *preference, int wanted, struct heuristic *results, int *found) {

@@ -2,12 +2,7 @@
  * All the calls of a group post what they send before any waits, so their order cannot deadlock. */
 #include "collectives.h"
 
-#define GUESS_LIMIT MiB /* a rank that is alone takes the others to send what it does, up to this size */
-
-enum call { ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, GATHER, BROADCAST, SCATTER, ALL_TO_ALL, SPLIT, SEND, RECEIVE, JOIN };
-
-/* A unit is `count` elements. A call sends and receives one, or one for each rank. */
-static const struct shape { const char *name; bool reduces, from_root, to_root, sends_each, receives_each; } shapes[] = {
+const struct shape shapes[] = {
     [ALL_REDUCE] = {"ncclAllReduce", .reduces = true},
     [REDUCE] = {"ncclReduce", .reduces = true, .to_root = true},
     [REDUCE_SCATTER] = {"ncclReduceScatter", .reduces = true, .sends_each = true},
@@ -21,34 +16,21 @@ static const struct shape { const char *name; bool reduces, from_root, to_root, 
     [RECEIVE] = {"ncclRecv"},
 };
 
-struct operation {
-    enum call call;
-    struct communicator *communicator;
-    const void *from;
-    void *to;
-    size_t count;
-    int type, reduction, peer; /* the peer of a collective is its root */
-    cudaStream_t stream;
-    struct scale scale;
-    bool gathers; /* a broadcast from an absent rank, which stands for its part in an all-gather */
-};
-
-struct batch { struct operation *operations; size_t count; };
-
 static __thread struct batch group;
 static __thread int group_depth;
+static __thread uint64_t put_off; /* the ticket under which this thread's receives wait, or 0 */
 
 bool in_group(void) { return group_depth; }
 
-static size_t unit_of(const struct operation *o) { return o->count * size_of_type(o->type); }
+size_t unit_of(const struct operation *o) { return o->count * size_of_type(o->type); }
 
 static size_t bytes_sent(const struct operation *o) {
     struct shape shape = shapes[o->call];
-    if (o->call == RECEIVE || (shape.from_root && o->peer != o->communicator->rank && !o->gathers)) return 0;
+    if (o->call == RECEIVE || (shape.from_root && o->peer != o->communicator->rank)) return 0;
     return unit_of(o) * (shape.sends_each ? o->communicator->ranks : 1);
 }
 
-static size_t bytes_received(const struct operation *o) {
+size_t bytes_received(const struct operation *o) {
     struct shape shape = shapes[o->call];
     bool is_root = o->peer == o->communicator->rank;
     if (o->call == SEND || (shape.to_root && !is_root)) return 0;
@@ -56,24 +38,20 @@ static size_t bytes_received(const struct operation *o) {
     return in_place_already ? 0 : unit_of(o) * (shape.receives_each ? o->communicator->ranks : 1);
 }
 
-/* Whether a rank that is alone needs what an absent one would send. */
-static bool needs_absent_rank(const struct operation *o) {
-    bool one_sender = o->call == RECEIVE || shapes[o->call].from_root;
-    return o->communicator->alone && !(one_sender && o->peer == o->communicator->rank);
-}
+enum knowledge worse(enum knowledge a, enum knowledge b) { return a > b ? a : b; }
 
-static enum knowledge worse(enum knowledge a, enum knowledge b) { return a > b ? a : b; }
+enum knowledge read_scale(const struct operation *o, double *scale) {
+    enum knowledge knowledge = o->scale.on_device ? values_before_send(o->scale.on_device, size_of_type(o->type)) : KNOWN;
+    *scale = !o->scale.in_use ? 1 : o->scale.on_device ? number_at(o->scale.on_device, o->type) : o->scale.value;
+    return knowledge;
+}
 
 static int post(const struct operation *o) {
     struct communicator *communicator = o->communicator;
-    if (o->call == RECEIVE || (o->call == SEND && communicator->alone && o->peer != communicator->rank)) return 0;
-    struct envelope envelope = {o->call, o->type, o->reduction, o->peer, KNOWN, unit_of(o), bytes_sent(o), 1};
-    size_t received = bytes_received(o);
-    bool wanted = communicator->ranks > 1 && !communicator->alone;
-    wanted |= o->call == SEND || (received && !(needs_absent_rank(o) && received > GUESS_LIMIT));
+    struct envelope envelope = {o->call, o->type, o->reduction, o->peer, KNOWN, unit_of(o), bytes_sent(o)};
+    bool wanted = communicator->ranks > 1 || o->call == SEND || bytes_received(o);
     if (envelope.size && o->call != SPLIT) envelope.knowledge = wanted ? values_before_send(o->from, envelope.size) : UNKNOWN;
-    if (o->scale.on_device) envelope.knowledge = worse(envelope.knowledge, values_before_send(o->scale.on_device, size_of_type(o->type)));
-    if (o->scale.in_use) envelope.scale = o->scale.on_device ? number_at(o->scale.on_device, o->type) : o->scale.value;
+    envelope.knowledge = worse(envelope.knowledge, read_scale(o, &envelope.scale));
     if (envelope.knowledge == UNKNOWN) envelope.size = 0;
     return mailbox_post(communicator, o->call == SEND ? o->peer : EVERYONE, envelope, o->from);
 }
@@ -99,27 +77,18 @@ static int deliver(const struct operation *o, const struct message *messages, in
     if (!size) return 0;
     enum knowledge knowledge = KNOWN;
     for (int i = 0; i < count; i++) knowledge = worse(knowledge, messages[i].envelope.knowledge);
-    if (needs_absent_rank(o)) {
-        values_absent_ranks();
-        if (o->call == BROADCAST && o->from == o->to && size <= GUESS_LIMIT) {
-            values_before_receive(o->to, size, worse(GUESSED, values_before_send(o->from, size)));
-            return 0;
-        }
-        knowledge = worse(knowledge, o->call == RECEIVE || (shape.from_root && !o->gathers) ? UNKNOWN : GUESSED);
-    }
     if (o->call != SPLIT && !values_before_receive(o->to, size, knowledge)) return 0;
     if (shape.reduces) return reduce_messages(communicator, messages, offset, o->to);
     if (!shape.receives_each) return mailbox_read(communicator, &messages[count > 1 ? o->peer : 0], o->to, unit, offset);
     for (int rank = 0; rank < communicator->ranks; rank++)
-        TRY(mailbox_read(communicator, &messages[count > 1 ? rank : 0], (char *)o->to + rank * unit, unit, offset));
+        TRY(mailbox_read(communicator, &messages[rank], (char *)o->to + rank * unit, unit, offset));
     return 0;
 }
 
 static int complete(const struct operation *o) {
     struct communicator *communicator = o->communicator;
-    if (o->call == SEND) return 0;
     bool collective = o->call != RECEIVE;
-    int count = !collective ? !needs_absent_rank(o) : communicator->alone ? 1 : communicator->ranks;
+    int count = collective ? communicator->ranks : 1;
     struct message messages[MAX_RANKS];
     for (int i = 0; i < count; i++) {
         int peer = collective ? i : o->peer;
@@ -139,14 +108,35 @@ static int run_step(int (*step)(const struct operation *), const struct operatio
     return status;
 }
 
+int complete_receive(const struct operation *o) { return run_step(complete, o); }
+
+static int begin(const struct operation *o, uint64_t ticket) {
+    struct communicator *communicator = o->communicator;
+    if (o->call == JOIN) return communicator->error ? communicator->error : finish_joining(communicator);
+    if (communicator->alone) return check_communicator(communicator);
+    return o->call == RECEIVE ? receive_post(o, ticket) : run_step(post, o);
+}
+
+/* While `ticket` is not 0, this thread's receives return at once, and gpumem_nccl_finish waits. */
+void gpumem_nccl_put_off(uint64_t ticket) { put_off = ticket; }
+
+uint64_t gpumem_nccl_new_ticket(void) {
+    static _Atomic uint64_t last;
+    return ++last;
+}
+
 /* A failure leaves messages unread, so every communicator of the batch is of no more use. */
 int gpumem_nccl_run(const struct batch *batch) {
     const struct operation *first = batch->operations, *end = first + batch->count;
+    uint64_t ticket = put_off ? put_off : gpumem_nccl_new_ticket();
     int status = 0;
+    values_before_batch();
+    for (const struct operation *o = first; !status && o < end; o++) status = begin(o, ticket);
+    if (!status) status = play_alone(batch);
     for (const struct operation *o = first; !status && o < end; o++)
-        status = o->call != JOIN ? run_step(post, o) : o->communicator->error ? o->communicator->error : finish_joining(o->communicator);
-    for (const struct operation *o = first; !status && o < end; o++)
-        if (o->call != JOIN) status = run_step(complete, o);
+        if (o->call < SEND && !o->communicator->alone) status = run_step(complete, o);
+    if (status) receives_cancel(ticket);
+    else if (!put_off) status = receives_finish(ticket, true);
     for (const struct operation *o = first; status && o < end; o++) break_communicator(o->communicator, status);
     return status;
 }
@@ -159,30 +149,6 @@ static int capture(struct batch batch) {
     return values_captured(kept) ? 0 : refuse_nccl("NCCL in a graph that torch is not capturing");
 }
 
-/* Whether these operations begin with a broadcast of the same size from each rank in turn. */
-static bool is_all_gather(const struct operation *first, size_t count) {
-    if (count < (size_t)first->communicator->ranks) return false;
-    for (int rank = 0; rank < first->communicator->ranks; rank++) {
-        const struct operation *o = first + rank;
-        if (o->call != BROADCAST || o->peer != rank || o->communicator != first->communicator || unit_of(o) != unit_of(first)) return false;
-    }
-    return true;
-}
-
-/* torch's second backend gathers into a list by broadcasts. A rank that is alone must guess these
- * as it does ncclAllGather, or DDP would find that the other ranks have no parameters. */
-static void guess_all_gathers(struct batch batch) {
-    for (size_t i = 0; i < batch.count; i++) {
-        struct operation *first = batch.operations + i;
-        struct communicator *communicator = first->communicator;
-        if (!communicator->alone || !is_all_gather(first, batch.count - i) || unit_of(first) * communicator->ranks > GUESS_LIMIT) continue;
-        for (int rank = 0; rank < communicator->ranks; rank++) {
-            first[rank].from = first[communicator->rank].from;
-            first[rank].gathers = rank != communicator->rank;
-        }
-    }
-}
-
 int ncclGroupStart(void) {
     group_depth++;
     return 0;
@@ -193,7 +159,6 @@ int ncclGroupEnd(void) {
     if (--group_depth || !group.count) return 0;
     struct batch batch = group;
     group = (struct batch){0};
-    guess_all_gathers(batch);
     cudaStream_t stream = batch.operations->stream;
     if (batch.operations->call != JOIN && batch.operations->call != SPLIT) collective_runs_on(stream);
     if (capturing(stream)) return capture(batch);
@@ -252,7 +217,8 @@ static int submit(struct operation o) {
         for (int peer = 0; peer < communicator->ranks; peer++)
             if (to_all || peer == o.peer) TRY(connect_peer(communicator, peer));
     }
-    if (!capturing(o.stream)) lag_queue(o.stream);
+    if (capturing(o.stream)) capture_node(o.stream);
+    else lag_queue(o.stream);
     return add_to_group(o);
 }
 

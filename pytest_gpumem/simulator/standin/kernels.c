@@ -12,6 +12,7 @@ int launch_kernel(const void *kernel, cudaStream_t stream) {
     TRY(load_kernel(kernel));
     values_before_work();
     if (stream == UNKNOWN_STREAM || !capturing(stream)) lag_queue(stream);
+    capture_node(stream);
     total_launches++;
     gpumem_values_launched();
     return 0;

@@ -13,10 +13,11 @@
 #define WHOLE_LEDGER MAX_PROCESSES /* the byte whose lock guards every account */
 #define HOST_PID_OFFSET (1u << 22) /* above any PID that Linux hands out */
 
-struct account { unsigned pid; bool hidden; size_t bytes[MAX_CARDS]; };
+/* While any process asks for a `delay`, an account stays open for that long after it has `ended`. */
+struct account { unsigned pid; bool hidden; double delay, ended; size_t bytes[MAX_CARDS]; };
 static struct account private_accounts[MAX_PROCESSES], *accounts = private_accounts, *mine;
 static int file = -1;
-static bool hidden;
+static bool hidden, watching;
 static char address[4096];
 
 static int open_inherited(const char *inherited) {
@@ -51,7 +52,10 @@ void ledger_attach(void) {
 /* What children need in PYTEST_GPUMEM_LEDGER; empty if the ledger could not be shared. */
 const char *gpumem_ledger_address(void) { return address; }
 
-void ledger_forget_parent(void) { mine = NULL; }
+void ledger_forget_parent(void) {
+    mine = NULL;
+    watching = false;
+}
 
 /* Returns the lock's type afterwards, which F_GETLK rewrites, or -1. */
 static int record_lock(int command, short type, off_t byte) {
@@ -64,9 +68,14 @@ static int record_lock(int command, short type, off_t byte) {
 /* Takes the ledger, and closes the accounts of processes that have gone. */
 static void begin(void) {
     record_lock(F_SETLKW, F_WRLCK, WHOLE_LEDGER);
-    for (int i = 0; i < MAX_PROCESSES; i++)
-        if (accounts[i].pid && &accounts[i] != mine && record_lock(F_GETLK, F_WRLCK, i) == F_UNLCK)
-            accounts[i] = (struct account){0};
+    double now = monotonic_seconds(), delay = 0;
+    for (struct account *account = accounts; account < accounts + MAX_PROCESSES; account++) {
+        if (!account->pid || account->ended) continue;
+        if (account != mine && record_lock(F_GETLK, F_WRLCK, account - accounts) == F_UNLCK) account->ended = now;
+        else if (account->delay > delay) delay = account->delay;
+    }
+    for (struct account *account = accounts; account < accounts + MAX_PROCESSES; account++)
+        if (account->ended && now - account->ended >= delay) *account = (struct account){0};
 }
 
 static void end(void) { record_lock(F_SETLK, F_UNLCK, WHOLE_LEDGER); }
@@ -124,6 +133,35 @@ int gpumem_hide_from_nvml(int hide) {
     bool before = hidden;
     hidden = hide;
     if (mine) mine->hidden = hide;
+    unlock();
+    return before;
+}
+
+/* A process that is killed cannot say when, so a delay needs someone to notice. */
+static void *watch_for_ends(void *unused) {
+    for (bool goes_on = true; goes_on; usleep(20000)) {
+        lock();
+        if ((goes_on = watching = mine->delay)) {
+            begin();
+            end();
+        }
+        unlock();
+    }
+    return NULL;
+}
+
+/* For how many seconds, from now on, the driver holds the memory of a process that has ended.
+ * Returns the previous number. */
+double gpumem_set_release_delay(double seconds) {
+    double before = 0;
+    lock();
+    begin();
+    if (open_account()) {
+        before = mine->delay;
+        mine->delay = seconds;
+        if (seconds && !watching) watching = start_thread(watch_for_ends, "gpumem-lag");
+    }
+    end();
     unlock();
     return before;
 }

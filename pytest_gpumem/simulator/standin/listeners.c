@@ -9,6 +9,7 @@ struct {
     void (*absent_ranks)(void);
     int (*captured)(void *batch);
     void (*before_work)(void);
+    void (*before_batch)(void);
 } gpumem_listeners;
 
 /* Read once: Python clears the listeners as it exits. */
@@ -43,5 +44,10 @@ bool values_captured(void *batch) {
 
 void values_before_work(void) {
     LISTENER(before_work);
+    if (listener) listener();
+}
+
+void values_before_batch(void) {
+    LISTENER(before_batch);
     if (listener) listener();
 }

@@ -2,6 +2,7 @@
 #include "standin.h"
 #include <pthread.h>
 #include <signal.h>
+#include <time.h>
 #include <unistd.h>
 
 struct machine machine;
@@ -14,6 +15,12 @@ static _Atomic bool has_context[MAX_CARDS]; /* an element's address is its conte
 
 void lock(void) { pthread_mutex_lock(&mutex); }
 void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+double monotonic_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
 
 /* As on a real machine, a child forked after CUDA was initialised can never use it. */
 static void after_fork(void) {
@@ -113,22 +120,28 @@ static void *idle(void *unused) {
     for (;;) pause();
 }
 
-/* The driver starts a thread for each context, by which one can be found where NVML is blind. */
-static void start_event_handler(void) {
+/* Signals are left to the program's own threads. */
+bool start_thread(void *(*body)(void *), const char *name) {
     pthread_t thread;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (!pthread_create(&thread, NULL, idle, NULL)) pthread_setname_np(thread, "cuda-EvtHandlr");
+    bool started = !pthread_create(&thread, NULL, body, NULL);
+    if (started) {
+        pthread_setname_np(thread, name);
+        pthread_detach(thread);
+    }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
 }
 
 int open_context(int device) {
     TRY(check_device(device));
     if (has_context[device]) return 0;
     lock();
+    /* The driver starts a thread for each context, by which one can be found where NVML is blind. */
     if (!has_context[device] && (has_context[device] = ledger_charge(card_of(device), machine.context_bytes)))
-        start_event_handler();
+        start_thread(idle, "cuda-EvtHandlr");
     unlock();
     return has_context[device] ? 0 : fail(cudaErrorMemoryAllocation);
 }

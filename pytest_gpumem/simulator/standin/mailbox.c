@@ -6,13 +6,16 @@
 #include <errno.h>
 #include <stddef.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
 #define LOG_SIZE ((uint64_t)1 << 44)
 #define BLOCK 4096
 
-struct member { struct file_address mailbox; unsigned long machine; int card, ranks; bool present; };
+/* Shorter waits are most of them, and are not worth a search for a deadlock. */
+#define LONG_WAIT 0.05
+
+/* `awaits` is the place of the flag that the rank is waiting for, or 0. */
+struct member { struct file_address mailbox; unsigned long machine; int card, ranks; uint64_t awaits; bool present; };
 struct header { struct envelope envelope; bool present, read_by[MAX_RANKS]; };
 
 static _Atomic double timeout = 600; /* torch's default for NCCL */
@@ -55,26 +58,63 @@ static struct member member_of(struct communicator *communicator, int rank) {
     return member;
 }
 
-static double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
+static uint64_t log_at(int from, int to) { return LOG_SIZE * (1 + from * (MAX_RANKS + 1) + to - EVERYONE); }
+static int writer_of(uint64_t offset) { return (offset / LOG_SIZE - 1) / (MAX_RANKS + 1); }
+
+static void set_awaited(struct communicator *communicator, uint64_t flag) {
+    file_write(communicator->file, &flag, sizeof flag, member_at(communicator->rank) + offsetof(struct member, awaits));
+}
+
+/* Whether each rank from this one on waits for the next, and the last for this one. Each is read
+ * again after the flags, to be sure that all of them were waiting at the same time. */
+static bool waits_in_a_circle(struct communicator *communicator) {
+    struct { int rank; uint64_t flag; } circle[MAX_RANKS];
+    int count = 0, rank = communicator->rank;
+    do {
+        uint64_t flag = member_of(communicator, rank).awaits;
+        if (!flag || count == communicator->ranks) return false;
+        circle[count].rank = rank;
+        circle[count++].flag = flag;
+        rank = writer_of(flag);
+    } while (rank != communicator->rank);
+    for (int i = 0; i < count; i++)
+        if (is_set(communicator->file, circle[i].flag)) return false;
+    for (int i = 0; i < count; i++)
+        if (member_of(communicator, circle[i].rank).awaits != circle[i].flag) return false;
+    return true;
+}
+
+/* The caller looks for its message again after each pause, so a peer's last one is never missed. */
+static int pause_for(struct communicator *communicator, uint64_t flag, int peer, const char *call, struct wait *wait) {
+    int rank = communicator->rank, ranks = communicator->ranks;
+    TRY(check_communicator(communicator));
+    struct member member = member_of(communicator, peer);
+    if (wait->peer_has_left)
+        return nccl_fail(NCCL_REMOTE_ERROR, "rank %d of %d (process %d) has ended or left the communicator, while rank %d waits for it in %s",
+            peer, ranks, member.mailbox.pid, rank, call);
+    wait->peer_has_left = member.present && !file_is_held(member.mailbox);
+    if (wait_seconds(wait) > timeout)
+        return nccl_fail(NCCL_REMOTE_ERROR, "rank %d of %d did not arrive within %g s, while rank %d waits for it in %s", peer, ranks, (double)timeout, rank, call);
+    bool is_long = flag >= LOG_SIZE && wait_seconds(wait) > LONG_WAIT;
+    if (is_long) set_awaited(communicator, flag);
+    if (is_long && waits_in_a_circle(communicator))
+        return nccl_fail(NCCL_INVALID_USAGE, "deadlock: rank %d of %d waits in %s for rank %d, which cannot go on before rank %d does", rank, ranks, call, peer, rank);
+    /* A signal's handler may destroy the communicator, which waits for its users. */
+    int is_user = flag >= LOG_SIZE;
+    communicator->users -= is_user;
+    bool goes_on = wait_pause(wait);
+    communicator->users += is_user;
+    TRY(check_communicator(communicator));
+    if (is_long) set_awaited(communicator, 0);
+    return goes_on ? 0 : nccl_fail(NCCL_SYSTEM_ERROR, "a signal interrupted rank %d, which was waiting for rank %d in %s", rank, peer, call);
 }
 
 static int await_flag(struct communicator *communicator, uint64_t flag, int peer, const char *call) {
-    double start = seconds();
-    for (unsigned pause = 20; !is_set(communicator->file, flag); pause += pause < 2000 ? pause / 4 : 0) {
-        TRY(check_communicator(communicator));
-        struct member member = member_of(communicator, peer);
-        if (member.present && !file_is_held(member.mailbox) && !is_set(communicator->file, flag))
-            return nccl_fail(NCCL_REMOTE_ERROR, "rank %d of %d (process %d) has ended or left the communicator, while rank %d waits for it in %s",
-                peer, communicator->ranks, member.mailbox.pid, communicator->rank, call);
-        if (seconds() - start > timeout)
-            return nccl_fail(NCCL_REMOTE_ERROR, "rank %d of %d did not arrive within %g s, while rank %d waits for it in %s",
-                peer, communicator->ranks, (double)timeout, communicator->rank, call);
-        usleep(pause);
-    }
-    return 0;
+    struct wait wait = {0};
+    int status = 0;
+    while (!status && !is_set(communicator->file, flag)) status = pause_for(communicator, flag, peer, call, &wait);
+    wait_end(&wait);
+    return status;
 }
 
 int mailbox_join(struct communicator *communicator) {
@@ -103,25 +143,29 @@ int mailbox_await_ranks(struct communicator *communicator) {
     return 0;
 }
 
-/* A rank that is alone keeps one log, and reads its own messages in place of its peers'. */
-static uint64_t log_at(struct communicator *communicator, int from, int to) {
-    return LOG_SIZE * (communicator->alone ? 1 : 1 + from * (MAX_RANKS + 1) + to - EVERYONE);
-}
-
 static size_t length_of(struct envelope envelope) { return BLOCK + ROUND_UP(envelope.size, BLOCK); }
 
 int mailbox_post(struct communicator *communicator, int to, struct envelope envelope, const void *contents) {
-    uint64_t *written = to == EVERYONE || communicator->alone ? &communicator->collectives_written : &communicator->peers[to].written;
-    uint64_t offset = log_at(communicator, communicator->rank, to) + *written;
+    uint64_t *written = to == EVERYONE ? &communicator->collectives_written : &communicator->peers[to].written;
+    uint64_t offset = log_at(communicator->rank, to) + *written;
     *written += length_of(envelope);
     if (!file_write(communicator->file, contents, envelope.size, offset + BLOCK)) return file_failed();
     return publish(communicator->file, &(struct header){envelope}, offsetof(struct header, present), offset);
 }
 
+static uint64_t flag_of_next_send(struct communicator *communicator, int from) {
+    return log_at(from, communicator->rank) + communicator->peers[from].read + offsetof(struct header, present);
+}
+
+bool mailbox_has_send(struct communicator *communicator, int from) { return is_set(communicator->file, flag_of_next_send(communicator, from)); }
+
+int mailbox_pause_for_send(struct communicator *communicator, int from, struct wait *wait) {
+    return pause_for(communicator, flag_of_next_send(communicator, from), from, shapes[RECEIVE].name, wait);
+}
+
 int mailbox_await(struct communicator *communicator, int from, bool collective, const char *call, struct message *message) {
-    if (communicator->alone) from = 0;
     uint64_t *read = collective ? &communicator->peers[from].collectives_read : &communicator->peers[from].read;
-    message->offset = log_at(communicator, from, collective ? EVERYONE : communicator->rank) + *read;
+    message->offset = log_at(from, collective ? EVERYONE : communicator->rank) + *read;
     TRY(await_flag(communicator, message->offset + offsetof(struct header, present), from, call));
     if (!file_read(communicator->file, &message->envelope, sizeof message->envelope, message->offset)) return file_failed();
     *read += length_of(message->envelope);
@@ -133,7 +177,7 @@ int mailbox_read(struct communicator *communicator, const struct message *messag
 }
 
 void mailbox_release(struct communicator *communicator, const struct message *message, bool collective) {
-    if (collective && !communicator->alone) {
+    if (collective) {
         bool read_by[MAX_RANKS];
         uint64_t flags = message->offset + offsetof(struct header, read_by);
         if (!file_write(communicator->file, &(bool){true}, 1, flags + communicator->rank)) return;

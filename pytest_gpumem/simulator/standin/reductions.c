@@ -89,7 +89,7 @@ static __int128 combine_integers(int reduction, __int128 a, __int128 b) {
     return reduction == PRODUCT ? (__int128)((uint64_t)a * (uint64_t)b) : a + b;
 }
 
-/* Reduces one unit, from `offset` in each rank's message. A rank that is alone has only its own. */
+/* Reduces one unit, from `offset` in each rank's message. */
 int reduce_messages(struct communicator *communicator, const struct message *messages, size_t offset, void *to) {
     struct envelope first = messages->envelope;
     size_t size = formats[first.type].size, total = first.unit / size;
@@ -100,7 +100,7 @@ int reduce_messages(struct communicator *communicator, const struct message *mes
     for (size_t start = 0; start < total; start += CHUNK) {
         size_t count = total - start < CHUNK ? total - start : CHUNK;
         for (int rank = 0; rank < communicator->ranks; rank++) {
-            const struct message *message = communicator->alone ? messages : &messages[rank];
+            const struct message *message = &messages[rank];
             TRY(mailbox_read(communicator, message, terms, count * size, offset + start * size));
             for (size_t i = 0; i < count; i++) {
                 const char *term = (const char *)terms + i * size;
@@ -120,4 +120,26 @@ int reduce_messages(struct communicator *communicator, const struct message *mes
         }
     }
     return 0;
+}
+
+/* Reduces as many copies of `own` as there are ranks, of which there may be thousands. */
+void reduce_copies(const struct operation *o, const void *own, double scale) {
+    size_t size = formats[o->type].size;
+    int copies = o->reduction == SUM || o->reduction == PRODUCT ? o->communicator->ranks : 1;
+    if (copies == 1 && scale == 1) return (void)memmove(o->to, own, o->count * size);
+    for (size_t at = 0; at < o->count * size; at += size) {
+        const char *term = (const char *)own + at;
+        char *result = (char *)o->to + at;
+        if (o->type <= UINT64) {
+            __int128 integer = integer_at(term, o->type) * (int64_t)scale, total = o->reduction == PRODUCT;
+            for (int left = copies; left; left >>= 1, integer = combine_integers(o->reduction, integer, integer))
+                if (left & 1) total = combine_integers(o->reduction, total, integer);
+            store_integer(result, size, total);
+        } else {
+            double number = number_at(term, o->type) * scale, total = o->reduction == PRODUCT ? 1 : number * copies;
+            for (int left = o->reduction == PRODUCT ? copies : 0; left; left >>= 1, number *= number)
+                if (left & 1) total *= number;
+            store_number(result, o->type, total);
+        }
+    }
 }

@@ -34,6 +34,8 @@ extern struct machine {
 extern __thread int current_device;
 void lock(void);
 void unlock(void);
+double monotonic_seconds(void);
+bool start_thread(void *(*body)(void *), const char *name);
 int initialise(void);
 int check_device(int device);
 int card_of(int device);
@@ -95,6 +97,7 @@ bool values_before_receive(void *start, size_t size, enum knowledge knowledge); 
 void values_absent_ranks(void);
 bool values_captured(void *batch);
 void values_before_work(void);
+void values_before_batch(void);
 
 /* pools.c: call with the lock held */
 void pool_count(int device, int64_t change);
@@ -104,6 +107,14 @@ bool capturing(cudaStream_t stream);
 int device_of(cudaStream_t stream);
 int forbid_during_capture(void);
 void collective_runs_on(cudaStream_t stream);
+void library_runs_on(cudaStream_t stream); /* for this thread's launches on an UNKNOWN_STREAM */
+void capture_node(cudaStream_t stream);    /* does nothing outside a capture */
+
+/* nodes.c: a list never changes, and lives as long as the chain `all` that it was made in */
+struct nodes { struct nodes *next; const struct nodes *parents; size_t count; cudaGraphNode_t items[]; };
+struct nodes *nodes_after(struct nodes **all, const struct nodes *parents);
+struct nodes *nodes_of_both(struct nodes **all, struct nodes *a, struct nodes *b);
+void nodes_free(struct nodes *all);
 
 /* lag.c */
 #define UNKNOWN_STREAM ((cudaStream_t)-1) /* work that may be on any stream of the current device */

@@ -4,10 +4,10 @@
 
 struct CUuserObject_st { void *data; cudaHostFn_t destroy; _Atomic long references; };
 struct owned { struct owned *next; cudaUserObject_t object; unsigned references; };
-struct CUgraph_st { size_t nodes; struct owned *objects; };
+struct CUgraph_st { size_t nodes; struct owned *objects; struct nodes *lists; };
 struct CUgraphExec_st { struct owned *objects; };
-struct CUstream_st { unsigned flags; int priority, device; unsigned long long capture; };
-struct CUevent_st { unsigned flags; bool recorded, bounds_collective; int polls; cudaStream_t stream; double milliseconds; unsigned long long capture; struct position position; };
+struct CUstream_st { unsigned flags; int priority, device; unsigned long long capture; struct nodes *ends; };
+struct CUevent_st { unsigned flags; bool recorded, bounds_collective; int polls; cudaStream_t stream; double milliseconds; unsigned long long capture; struct nodes *ends; struct position position; };
 
 /* Streams and events name a capture by its id, which stops matching once it has ended. */
 static struct capture {
@@ -46,6 +46,16 @@ static int invalidate(struct capture *capture, int error) {
 }
 
 bool capturing(cudaStream_t stream) { return capture_of(stream); }
+
+static __thread cudaStream_t library_stream;
+
+void library_runs_on(cudaStream_t stream) { library_stream = open_captures ? stream : NULL; }
+
+void capture_node(cudaStream_t stream) {
+    if (stream == UNKNOWN_STREAM) stream = library_stream;
+    struct capture *capture = capture_of(stream);
+    if (capture) stream->ends = nodes_after(&capture->graph->lists, stream->ends);
+}
 
 /* torch records an event behind each collective, and its second backend one in front too. It polls
  * them in `wait()` only because its watchdog is off (see process_groups.py), which must neither
@@ -86,6 +96,7 @@ cudaError_t cudaStreamCreate(cudaStream_t *out) { return cudaStreamCreateWithPri
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     if (is_default(stream)) return fail(cudaErrorInvalidResourceHandle);
+    if (library_stream == stream) library_stream = NULL;
     free(stream);
     return 0;
 }
@@ -184,6 +195,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
     latest_event = event;
     unlock();
     event->capture = capturing(stream) && !(flags & cudaEventRecordExternal) ? stream->capture : 0;
+    event->ends = event->capture ? stream->ends : NULL;
     return 0;
 }
 
@@ -225,7 +237,11 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
 /* Waiting for a captured event draws the stream into that capture. */
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
     if (!event) return fail(cudaErrorInvalidResourceHandle);
-    if (!is_default(stream) && capture_with(event->capture)) stream->capture = event->capture;
+    struct capture *capture = is_default(stream) ? NULL : capture_with(event->capture);
+    if (capture) {
+        stream->ends = nodes_of_both(&capture->graph->lists, stream->capture == capture->id ? stream->ends : NULL, event->ends);
+        stream->capture = capture->id;
+    }
     lag_depend(stream, event->position);
     return 0;
 }
@@ -247,6 +263,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     if (graph) EACH_CAPTURE(capture) {
         if (capture->id) continue;
         stream->capture = ++last_id;
+        stream->ends = NULL;
         *capture = (struct capture){last_id, stream, stream->device, mode, &thread_mode, false, launches(), graph};
         open_captures++;
         break;
@@ -285,8 +302,12 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
         : capture->invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
     if (id) *id = capture ? capture->id : 0;
     if (graph) *graph = capture ? capture->graph : NULL;
-    if (dependencies) *dependencies = NULL;
-    if (dependency_count) *dependency_count = 0;
+    struct nodes *ends = capture ? stream->ends : NULL;
+    if (dependencies) *dependencies = ends ? ends->items : NULL;
+#if CUDART_VERSION >= 13000
+    if (edges) *edges = NULL;
+#endif
+    if (dependency_count) *dependency_count = ends ? ends->count : 0;
     return 0;
 }
 
@@ -349,7 +370,9 @@ cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-    if (graph) disown(graph->objects);
+    if (!graph) return 0;
+    disown(graph->objects);
+    nodes_free(graph->lists);
     free(graph);
     return 0;
 }

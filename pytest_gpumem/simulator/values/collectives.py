@@ -25,6 +25,8 @@ _FREQUENT = (
     "_allgather_base",
     "_reduce_scatter_base",
     "all_gather_single",
+    "all_to_all_single",
+    "alltoall_base",
     "allreduce",
     "reduce_scatter_single",
 )
@@ -38,6 +40,7 @@ def install() -> None:
     listeners.listen("before_receive", _before_receive)
     listeners.listen("absent_ranks", lambda: events.record_not_computed(ABSENT_RANKS))
     listeners.listen("captured", _captured)
+    listeners.listen("before_batch", _forget_blocks)
     between_processes.install()
     group = getattr(torch.distributed, "ProcessGroup", None)
     for name in _FREQUENT:
@@ -78,7 +81,18 @@ def _among(storages: list[range]) -> Iterator[None]:
 
 def _storage_around(pointer: int) -> range | None:
     at_hand = (*getattr(_thread, "storages", ()), *between_processes.storages())
-    return next((found for found in at_hand if pointer in found), None) or blocks.around(pointer)
+    if found := next((each for each in at_hand if pointer in each), None):
+        return found
+    # An all-to-all is a send and a receive for each rank, all within two storages.
+    looked_up: list[range] = vars(_thread).setdefault("looked_up", [])
+    found = next((each for each in looked_up if pointer in each), None)
+    if not found and (found := blocks.around(pointer)):
+        looked_up.append(found)
+    return found
+
+
+def _forget_blocks() -> None:
+    _thread.looked_up = []
 
 
 def _tracked_storage(pointer: int) -> range | None:

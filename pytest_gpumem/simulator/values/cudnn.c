@@ -1,6 +1,7 @@
 /* cuDNN, apart from its graph API. Torch's own code picks the layouts and allocates its copies and
  * outputs, every workspace has size 0, and each call that would compute reports itself to dry_run.c. */
 #include "closed.h"
+#include "standin.h"
 
 #include <stdint.h>
 #include <stdlib.h>
@@ -53,7 +54,7 @@ SUCCEEDS(cudnnSetSpatialTransformerNdDescriptor)
 SUCCEEDS(cudnnSetTensorNdDescriptor)
 
 int cudnnSetStream(struct descriptor *handle, void *stream) {
-    handle->stream = stream;
+    library_runs_on(handle->stream = stream);
     return 0;
 }
 

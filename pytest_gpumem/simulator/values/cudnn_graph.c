@@ -108,6 +108,7 @@ int cudnnBackendGetAttribute(struct node *node, int name, int type, int64_t room
 }
 
 int cudnnBackendExecute(void *handle, struct node *plan) {
+    capture_node(UNKNOWN_STREAM);
     gpumem_values_launched();
     gpumem_values_report(plan->workspace ? USED_MODELLED_WORKSPACE : USED_CUDNN);
     return 0;

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pytest_gpumem.simulator import native
 
 READ_DEVICE = 1 << 0
-CLOSED_LIBRARIES = {1 << 1: "cuDNN", 1 << 2: "cuFFT", 1 << 3: "cuSOLVER"}
+USED_CUDNN = 1 << 1
+CLOSED_LIBRARIES = {USED_CUDNN: "cuDNN", 1 << 2: "cuFFT", 1 << 3: "cuSOLVER"}
 USED_MODELLED_WORKSPACE = 1 << 4
 
 # These run twice per operator and return at once, so they keep the GIL.

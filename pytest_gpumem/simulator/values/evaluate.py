@@ -55,7 +55,7 @@ class Call:
         elif self._is_upload() and offload.holds_skipped_values(self.inputs[0]):
             self.skip()
         elif any(map(unknowns.is_unknown, self.inputs)):
-            self._guess_or_skip()
+            self._guess_or_skip(largest)
         elif largest <= SMALL:
             self._compute()
         elif not self._affordable(largest):
@@ -90,16 +90,10 @@ class Call:
         else:
             self.targets[0].copy_(unknowns.current_values(source))
 
-    def _guess_or_skip(self) -> None:
-        """Tokens, masks and stopping criteria steer the program, so they are still worked out."""
-        outputs, routed = self.fresh + self.targets, any(map(unknowns.is_routed, self.inputs))
-        largest = _LARGEST_ROUTED if routed else SMALL
-        guessed = (
-            bool(outputs)
-            and self.op.name not in _NEVER_GUESSED
-            and self.op.overload.namespace == "aten"
-            and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in outputs)
-            and all(tensor.nbytes <= largest for tensor in self.inputs + outputs)
+    def _guess_or_skip(self, largest: int) -> None:
+        routed = any(map(unknowns.is_routed, self.inputs))
+        guessed = self.op.name not in _NEVER_GUESSED and (
+            self._steers_program(largest, routed) or self._follows_from_guesses(largest)
         )
         if guessed:
             try:
@@ -109,6 +103,22 @@ class Call:
             except _FAILURES:  # zeros are not valid everywhere
                 guessed = False
         self.skip(guessed=guessed, routed=routed)
+
+    def _steers_program(self, largest: int, routed: bool) -> bool:
+        """Tokens, masks and stopping criteria are worked out even from junk, read as zeros."""
+        outputs = self.fresh + self.targets
+        return (
+            bool(outputs)
+            and self.op.overload.namespace == "aten"
+            and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in outputs)
+            and largest <= (_LARGEST_ROUTED if routed else SMALL)
+        )
+
+    def _follows_from_guesses(self, largest: int) -> bool:
+        """As a small model's loss does, from weights that absent ranks would have sent."""
+        if any(map(unknowns.is_junk, self.inputs)):
+            return False
+        return largest <= SMALL or self._affordable(largest)
 
     def _route(self) -> None:
         scores, (_, chosen) = self.arguments["self"], self.result

@@ -14,10 +14,9 @@ import torch
 from pytest_gpumem.simulator import native
 from pytest_gpumem.startup import patches
 
-from . import aliases, dry_run, events, unknowns
+from . import aliases, dry_run, events, seeds, unknowns
 from .aliases import map_leaves, plain_torch, storage_address
 from .evaluate import Call
-from .operators import Arguments, Operator
 
 # A view cannot tell the size of its storage, and overstating it errs towards "unknown".
 _ANY_SIZE = 1 << 46
@@ -27,10 +26,9 @@ _ANY_SIZE = 1 << 46
 class _Recording:
     strays_before: int
     has_strays: bool = False
-    steps: list[tuple[Operator, Arguments, Any] | Callable[[], object]] = field(
-        default_factory=list
-    )
-    """An operator with its arguments and result, a Triton kernel, or a change to the unknowns."""
+    steps: list[Callable[[], object]] = field(default_factory=list)
+    """Each is an operator, a Triton kernel, a batch of NCCL's, or a change to the unknowns."""
+    offsets: dict[int, int] = field(default_factory=dict)
     addresses: set[int] = field(default_factory=set)
 
 
@@ -57,7 +55,9 @@ def settle(call: Call) -> None:
         return views[id(value)]
 
     arguments, result = map_leaves(detach, (call.arguments, call.result))
-    recording.steps.append((call.op, arguments, result))
+    op = call.op
+    seed = seeds.of_captured_draw(call.arguments, recording.offsets) if op.is_random else None
+    recording.steps.append(lambda: Call(op, arguments, result, seed() if seed else None).settle())
     for tensor in call.fresh:
         unknowns.set_unknown(tensor, fresh=True)
 
@@ -112,19 +112,17 @@ def install() -> None:
         if graph not in _recordings:
             replay(graph)  # raises
             return
-        generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        random_state = (generator.initial_seed(), generator.get_offset())
-        with dry_run.entered():
+        with dry_run.expecting_launches():
             replay(graph)
         with plain_torch():
-            _replay(_recordings[graph], random_state)
+            _replay(_recordings[graph])
 
     patches.SIMULATED_CUDA.replace(graph_class, "capture_begin", capture_begin)
     patches.SIMULATED_CUDA.replace(graph_class, "capture_end", capture_end)
     patches.SIMULATED_CUDA.replace(graph_class, "replay", replay_with_values)
 
 
-def _replay(recording: _Recording, random_state: tuple[int, int]) -> None:
+def _replay(recording: _Recording) -> None:
     find_block = native.library().cuMemGetAddressRange_v2
     if any(find_block(None, None, ctypes.c_uint64(at)) for at in recording.addresses if at):
         raise RuntimeError(
@@ -133,8 +131,5 @@ def _replay(recording: _Recording, random_state: tuple[int, int]) -> None:
         )
     if recording.has_strays:
         events.record_stray_kernel()
-    for index, step in enumerate(recording.steps):
-        if callable(step):
-            step()
-        else:
-            Call(*step, seed=hash((*random_state, index)) % 2**32).settle()
+    for step in recording.steps:
+        step()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import aliases, dry_run, events, graphs, hosted, shapes, unknowns
+from . import aliases, dry_run, events, graphs, hosted, seeds, shapes, unknowns
 from .aliases import plain_torch, storage_address
 from .evaluate import Call
 from .operators import Arguments, Operator
@@ -94,15 +94,15 @@ def with_values(name: str, native: Kernel) -> Kernel:
 
 
 def _skipped_at_once(op: Operator, args: Sequence[Any], result: object) -> bool:
-    """A short cut through `Call.settle`, for one float result that follows from unknown values."""
+    """A short cut through `Call.settle`, for one float result that follows from junk."""
     if type(result) is not torch.Tensor or not op.writes_only_result or graphs.captures:
         return False
     for position in op.read_positions:
         arg = args[position]
         if type(arg) is list:
-            if any(map(unknowns.is_unknown, arg)):
+            if any(map(unknowns.is_junk, arg)):
                 break
-        elif arg is not None and unknowns.is_unknown(arg):
+        elif arg is not None and unknowns.is_junk(arg):
             break
     else:
         return False
@@ -161,26 +161,18 @@ def _answer_size(op: Operator, args: Sequence[Any], kwargs: Arguments) -> None:
 
 
 def _next_seed(op: Operator, args: Sequence[Any], kwargs: Arguments) -> int | None:
-    """A seed that follows the CUDA generator, whose state the native kernel then advances."""
     if graphs.capturing():
         return None
     with plain_torch():
-        arguments = op.bind(args, kwargs)
-        generator = arguments.get("generator")
-        if generator is None:
-            tensors = aliases.tensors_in(list(arguments.values()))
-            device = next((t.device.index for t in tensors if t.is_cuda), None)
-            generator = torch.cuda.default_generators[
-                torch.cuda.current_device() if device is None else device
-            ]
-        if generator.device.type != "cuda":
-            return None
-        return hash((generator.initial_seed(), generator.get_offset())) % 2**32
+        return seeds.of_next_draw(op.bind(args, kwargs))
 
 
 def _note_what_happened(op: Operator, happened: int) -> None:
     if happened & dry_run.USED_MODELLED_WORKSPACE:
         events.record(events.CONVOLUTION_MODELLED)
+    used_cudnn = happened & (dry_run.USED_MODELLED_WORKSPACE | dry_run.USED_CUDNN)
+    if used_cudnn and "convolution" in op.name and torch.backends.cudnn.benchmark:
+        events.record_unmodelled(op.name, "cudnn.benchmark tries engines with larger workspaces")
     libraries = [name for bit, name in dry_run.CLOSED_LIBRARIES.items() if happened & bit]
     for library in libraries:
         events.record_unmodelled(op.name, library)

@@ -36,6 +36,7 @@ _TYPES = {
     "absent_ranks": ctypes.CFUNCTYPE(None),
     "captured": ctypes.CFUNCTYPE(c_int, c_void_p),
     "before_work": ctypes.CFUNCTYPE(None),
+    "before_batch": ctypes.CFUNCTYPE(None),
 }
 _slots = (c_void_p * len(_TYPES)).in_dll(native.library(), "gpumem_listeners")
 _alive: dict[Callable[..., Any], object] = {}  # another thread may be inside one that was cleared

@@ -20,7 +20,8 @@ from .aliases import storage_address
 class Unknown:
     extent: int
     guessed: bool = False
-    """The memory holds what follows if skipped values are zeros. Otherwise it holds junk."""
+    """The memory holds what follows if skipped values are zeros, and absent ranks send what this
+    one does. Otherwise it holds junk."""
     routed: bool = False
     """That guess follows from a choice of experts, and is worth more work than others."""
 

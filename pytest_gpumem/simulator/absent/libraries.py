@@ -1,0 +1,47 @@
+"""Libraries that remember their process groups for the life of a process, as if it ran one job."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+from pytest_gpumem import startup
+from pytest_gpumem.startup import patches
+
+_KEEP_GROUPS_IN_GLOBALS = (
+    "deepspeed.comm.comm",
+    "deepspeed.utils.groups",
+    "megatron.core.parallel_state",
+)
+_ACCELERATE = "accelerate.state"
+
+
+def install() -> None:
+    for name in _KEEP_GROUPS_IN_GLOBALS:
+        startup.when_imported(name, partial(_restore_globals, name), until=patches.ONE_RANK)
+    startup.when_imported(_ACCELERATE, _set_accelerate_aside, until=patches.ONE_RANK)
+
+
+def _restore_globals(module: str) -> None:
+    """Each such variable starts as None or as an empty dict."""
+    variables = vars(sys.modules[module])
+    for name, value in variables.items():
+        if not name.startswith("__") and (value is None or (type(value) is dict and not value)):
+            patches.ONE_RANK.on_undo(partial(_restore, variables, name, value))
+
+
+def _restore(variables: dict[str, Any], name: str, value: dict[Any, Any] | None) -> None:
+    variables[name] = value
+    if value:
+        value.clear()
+
+
+def _set_accelerate_aside() -> None:
+    """Its state may also be that of an earlier test, which had no group at all."""
+    module = sys.modules[_ACCELERATE]
+    for kind in (module.PartialState, module.AcceleratorState, module.GradientState):
+        state = kind._shared_state
+        patches.ONE_RANK.on_undo(partial(state.update, dict(state)))
+        patches.ONE_RANK.on_undo(state.clear)
+        state.clear()
