@@ -292,7 +292,7 @@ PUBLISHED = [
 def _known_difference(name: str, size: int) -> str | None:
     """What is known of why the simulator does not reproduce a row."""
     if name == "multi_token_attention":
-        return "probably cuDNN's workspace for a convolution of 4 channels"
+        return "probably cuDNN's workspace, which is marked as not modelled on this card"
     # These tensors fall up to 1 MiB short of a segment's size, and such a block is counted whole.
     # Cut from a larger segment, as the published process's timings left behind, it is not.
     if (name, size) in {

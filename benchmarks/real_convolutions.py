@@ -5,17 +5,21 @@ reason.
 
 The bf16 Conv3d has an output above 2**31 elements. With cuDNN off the simulator gives 9.24 GiB,
 against the real 9.26, so the real run seems not to have used cuDNN.
+
+The backward pass is up to 1.1 MiB low at every size. That is probably scratch space for adding up
+the weight's gradient, which follows no rule that these figures show, and is left out.
 """
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from real_points import Point, start_afresh
 
-from pytest_gpumem.data.sizes import GiB
+from pytest_gpumem.data.sizes import GiB, MiB
 
 # Qwen-Image's VAE in fp16, measured on an RTX 4090 with torch 2.7.1 under Windows, and posted by
 # Pfannkuchensack in pull request 9305 of invoke-ai/InvokeAI. By height and width, in GiB:
@@ -44,6 +48,54 @@ VAE = {
         (1536, 1536): (6.179, 6.396),
     },
 }
+
+# Workspaces of forward passes with 3 x 3 kernels, in bytes, from fakegpu/data/workspace_profiles.json
+# of FanBB2333/FakeGPU (MIT, commit 7d5cf83c). By type, batch, channels and side: on an RTX 3090 Ti,
+# and on an RTX PRO 5000.
+FORWARD = {
+    (torch.bfloat16, 2, 64, 128): (8462848, 8462848),
+    (torch.float32, 2, 64, 128): (8536576, 16925184),
+    (torch.float32, 4, 128, 64): (8978944, 17367552),
+}
+# The plain-PyTorch rows of multi_token_attention in benchmark/data/all_benchmark_data.csv of
+# linkedin/Liger-Kernel (BSD-2-Clause, commit ead96b61), from an RTX 3090. By length, the peak of a
+# forward and backward pass in MiB. real_b200.py has the same from a B200.
+BACKWARD = {32: 0.960, 64: 1.481, 128: 3.474, 256: 12.193, 512: 45.474, 1024: 178.974}
+
+
+def forward_workspaces() -> Iterator[Point]:
+    is_blackwell = torch.cuda.get_device_capability()[0] == 12
+    for (dtype, batch, channels, side), published in FORWARD.items():
+        start_afresh()
+        new = partial(torch.empty, dtype=dtype, device="cuda")
+        kept = [new(batch, channels, side, side), new(channels, channels, 3, 3)]
+        kept.append(torch.conv2d(*kept, padding=1))
+        stats = torch.cuda.memory_stats()
+        workspace = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+        kept.clear()
+        name = f"{dtype} {batch} x {channels} x {side} x {side}"
+        yield Point(name, published[is_blackwell] / 1024, workspace / 1024, "KiB")
+
+
+def backward_peaks() -> Iterator[Point]:
+    for length, published in BACKWARD.items():
+        start_afresh()
+        yield Point(f"length {length}", published, round(_attend(length) / MiB, 3), "MiB")
+
+
+def _attend(length: int) -> int:
+    form = {"dtype": torch.bfloat16, "device": "cuda"}
+    layer = torch.nn.Conv2d(4, 4, 3, padding=1, **form)
+    scores = torch.randn(2, 4, length, length, requires_grad=True, **form)
+    gradient = torch.randn_like(scores)
+
+    def forward() -> torch.Tensor:
+        past = torch.ones(length, length, dtype=torch.bool, device="cuda").tril()
+        return layer(scores.masked_fill(~past, -1e9).softmax(-1)).masked_fill(~past, 0)
+
+    for _ in range(2):  # the gradients are there from the second step
+        forward().backward(gradient, retain_graph=True)
+    return torch.cuda.max_memory_allocated()
 
 
 def vae_allocated() -> Iterator[Point]:

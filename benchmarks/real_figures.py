@@ -9,6 +9,9 @@ lora-qwen           the same of Qwen2.5-1.5B
 vae                 an image VAE on an RTX 4090, 18 points; needs diffusers
 vae-reserved        what the allocator reserved for those
 conv3d              two very large convolutions on an A100
+conv-forward        the workspaces of three convolutions on an RTX 3090 Ti
+conv-forward-12     the same on an RTX PRO 5000, whose capability is 12.0
+conv-backward       a convolution of four channels, forward and backward, on an RTX 3090, 6 points
 """
 
 from __future__ import annotations
@@ -31,6 +34,9 @@ WORKLOADS = {
     "vae": ("rtx-4090", "real_convolutions", "vae_allocated"),
     "vae-reserved": ("rtx-4090", "real_convolutions", "vae_reserved"),
     "conv3d": ("a100-80gb", "real_convolutions", "large_conv3d"),
+    "conv-forward": ("rtx-3090", "real_convolutions", "forward_workspaces"),
+    "conv-forward-12": ("rtx-pro-6000", "real_convolutions", "forward_workspaces"),
+    "conv-backward": ("rtx-3090", "real_convolutions", "backward_peaks"),
 }
 
 

@@ -175,3 +175,32 @@ def test_kernels_that_load_for_a_while_are_no_leak_and_a_small_leak_still_is(sui
     run = suite.run_fresh(*fresh_gpu(), "-o", "gpumem_non_torch_allowance=128MiB")
     assert failed(run) == {"test_leaks"}
     assert run.tests["test_loads"]["non_torch"] >= 20 << 20
+
+
+def test_cufft_plans_that_pile_up_are_a_leak_and_a_full_cache_is_not(suite):
+    suite.write("""
+        import itertools
+
+        @pytest.fixture(params=[4, 4096])
+        def transform(request):
+            plans, signal = torch.backends.cuda.cufft_plan_cache, torch.ones(999, device="cuda")
+            plans.clear()
+            before, plans.max_size, lengths = plans.max_size, request.param, itertools.count(101, 2)
+            yield lambda: torch.fft.rfft(signal[: next(lengths)]).abs().max().item()
+            plans.max_size = before
+            plans.clear()
+
+        def test_calls(gpumem, transform):
+            gpumem.assert_no_leak(transform, warmup=6)
+
+        def test_steps(gpumem, transform):
+            with gpumem.assert_steady(warmup=6) as steady:
+                for _ in range(16):
+                    transform()
+                    steady.step()
+    """)
+    run = suite.run()
+    run.assert_outcomes(passed=2, failed=2)
+    for name in ("test_calls[4096]", "test_steps[4096]"):
+        [failure] = run.tests[name]["failures"]
+        assert re.match("the number of cuFFT plans on cuda:0 .* by 1 per", failure["message"])

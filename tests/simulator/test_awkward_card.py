@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -190,3 +191,34 @@ def test_many_live_graphs_are_marked():
     assert [notes_of_capture() for _ in range(9)] == [()] * 8 + [(many,)]
     graphs.clear()
     assert notes_of_capture() == ()
+
+
+@fresh_process
+@pytest.mark.parametrize("killed", [False, True])
+def test_under_lag_an_ended_processs_memory_comes_back_late(killed):
+    import pynvml
+
+    def hold():
+        _weights = torch.empty(1024 * MiB, dtype=torch.uint8, device="cuda")
+        if killed:
+            signal.raise_signal(signal.SIGKILL)
+
+    def held_after_a_child(pause=0):
+        child = multiprocessing.get_context("fork").Process(target=hold)
+        child.start()
+        child.join()
+        time.sleep(pause)
+        return pynvml.nvmlDeviceGetMemoryInfo(card).used - idle > 1024 * MiB
+
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    idle = pynvml.nvmlDeviceGetMemoryInfo(card).used
+    assert not held_after_a_child()
+    with simulator.lag(release_seconds=3600):
+        assert held_after_a_child()
+    assert pynvml.nvmlDeviceGetMemoryInfo(card).used == idle
+    with simulator.lag(release_seconds=0.01):
+        # Counted from the end, and not from the first look. Repeated, for a busy machine's sake.
+        assert not all(held_after_a_child(pause=0.2) for _ in range(20))
+    with pytest.raises(ValueError, match="release_seconds"), simulator.lag(-1):
+        pass

@@ -55,3 +55,13 @@ def test_a_vae_is_within_two_percent(figures):
     real, simulated = figures("vae")
     assert len(real) == 18
     assert simulated == pytest.approx(real, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("workload", "points", "within"),
+    [("conv-forward", 3, 0.5), ("conv-forward-12", 3, 0.5), ("conv-backward", 6, 1.1)],
+)
+def test_convolutions_are_close(figures, workload, points, within):
+    real, simulated = figures(workload)  # workspaces in KiB, and the backward peaks in MiB
+    assert len(real) == points
+    assert simulated == pytest.approx(real, abs=within)

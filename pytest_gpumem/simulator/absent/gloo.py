@@ -52,6 +52,8 @@ class _Gloo(metaclass=_MakesFakes):
 @patches.ONE_RANK.once
 def _prepare_fakes() -> None:
     _replace_operators("CUDA")  # gloo takes those too
+    # DDP's log would read a real gloo backend's count of threads, and crash.
+    patches.ONE_RANK.replace(_c10d.Logger, "set_construction_data_and_log", lambda *_: None)
     # Older releases number gloo's collectives, which the fake backend refuses to do.
     numbering = "_set_sequence_number_for_group"
     patches.ONE_RANK.replace(_c10d.FakeProcessGroup, numbering, lambda backend: None)

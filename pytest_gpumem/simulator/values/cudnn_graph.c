@@ -3,7 +3,9 @@
  * Tensor cores work on channels-last tensors, so a convolution that uses them first copies its
  * input, weight and output into that order, in a workspace that torch allocates. That is the model
  * of the engine that cuDNN recommends. Its fallback engine, which torch turns to when TF32 is off
- * or the workspace does not fit, takes none. Nor does any other operation. */
+ * or the workspace does not fit, takes none. Nor does any other operation.
+ *
+ * benchmarks/real_convolutions.py has the real figures behind each clause. */
 #include "closed.h"
 #include "standin.h"
 
@@ -29,14 +31,14 @@ enum {
 
 struct tensor {
     int type, is_channels_last;
-    int64_t elements, channels;
+    int64_t elements, rows, channels; /* a weight has a row for each channel of the output */
 };
 
 /* One struct serves as every kind of descriptor. Each hands its workspace on to the next:
  * operation, graph, heuristic, configuration, plan. */
 struct node {
     struct tensor tensor, input, weight, output;
-    int is_fallback;
+    int is_fallback, is_backward, is_confirmed;
     int64_t workspace;
 };
 
@@ -47,13 +49,32 @@ static int tensor_core_element_size(int type) {
     return type == BFLOAT16 ? 2 : type == FLOAT ? 4 : 0;
 }
 
-static int64_t elements_to_reorder(struct tensor tensor) { return tensor.is_channels_last ? 0 : tensor.elements; }
+/* Tensor cores read channels 16 bytes at a time, so a copy is padded to that. */
+static int64_t size_of_copy(struct tensor tensor, int size, bool is_weight) {
+    if (tensor.is_channels_last || !tensor.elements) return 0;
+    int64_t rows = is_weight ? ROUND_UP(tensor.rows, 16 / size) : tensor.rows;
+    return tensor.elements / tensor.rows / tensor.channels * rows * ROUND_UP(tensor.channels * size, 16);
+}
 
 static int64_t workspace_of(const struct node *operation) {
-    int is_depthwise = operation->weight.channels == 1 && operation->input.channels > 1;
-    if (is_depthwise) return 0; /* it has no matrix product for tensor cores to do */
-    return tensor_core_element_size(operation->weight.type) * (elements_to_reorder(operation->input)
-        + elements_to_reorder(operation->weight) + elements_to_reorder(operation->output));
+    int size = tensor_core_element_size(operation->weight.type);
+    bool is_depthwise = operation->weight.channels == 1 && operation->input.channels > 1;
+    if (!size || is_depthwise) return 0; /* the latter has no matrix product for tensor cores to do */
+    /* Ampere's TF32 kernels write a forward pass's output in the order asked for. */
+    bool copies_output = machine.major != 8 || operation->weight.type != FLOAT || operation->is_backward;
+    return size_of_copy(operation->input, size, false) + size_of_copy(operation->weight, size, true)
+        + (copies_output ? size_of_copy(operation->output, size, false) : 0);
+}
+
+/* Whether real figures bear the model out. A B200's are up to eight times as high, by no rule. */
+static bool is_confirmed(const struct node *operation) {
+    if (operation->is_backward) return machine.major == 8 && operation->weight.type != FLOAT;
+    return machine.major == 8 || machine.major == 12;
+}
+
+static void hand_on(const struct node *from, struct node *to) {
+    to->workspace = from->is_fallback ? 0 : from->workspace;
+    to->is_confirmed = to->workspace && from->is_confirmed;
 }
 
 int cudnnBackendCreateDescriptor(int kind, struct node **out) { return (*out = calloc(1, sizeof **out)) ? 0 : ALLOC_FAILED; }
@@ -72,18 +93,25 @@ int cudnnBackendSetAttribute(struct node *node, int name, int type, int64_t coun
     case TENSOR_TYPE: node->tensor.type = *(const int *)values; break;
     case TENSOR_STRIDES: node->tensor.is_channels_last = count > 1 && numbers[1] == 1; break;
     case TENSOR_SIZES:
+        node->tensor.rows = numbers[0];
         node->tensor.channels = count > 1 ? numbers[1] : 1;
         node->tensor.elements = 1;
         for (int i = 0; i < count; i++) node->tensor.elements *= numbers[i];
         break;
     case FORWARD_INPUT: case INPUT_GRADIENT_INPUT: case WEIGHT_GRADIENT_INPUT: node->input = nodes[0]->tensor; break;
-    case FORWARD_WEIGHT: case INPUT_GRADIENT_WEIGHT: case WEIGHT_GRADIENT_WEIGHT: node->weight = nodes[0]->tensor; break;
+    case FORWARD_WEIGHT: case INPUT_GRADIENT_WEIGHT: case WEIGHT_GRADIENT_WEIGHT:
+        node->weight = nodes[0]->tensor;
+        node->is_backward = name != FORWARD_WEIGHT;
+        break;
     case FORWARD_OUTPUT: case INPUT_GRADIENT_OUTPUT: case WEIGHT_GRADIENT_OUTPUT: node->output = nodes[0]->tensor; break;
     case GRAPH_OPERATIONS:
-        for (int i = 0; i < count; i++) node->workspace += workspace_of(nodes[i]);
+        for (int i = 0; i < count; i++) {
+            node->workspace += workspace_of(nodes[i]);
+            node->is_confirmed |= workspace_of(nodes[i]) && is_confirmed(nodes[i]);
+        }
         break;
     case HEURISTIC_MODE: node->is_fallback = *(const int *)values == FALLBACK_MODE; break;
-    case HEURISTIC_GRAPH: case PLAN_CONFIGURATION: node->workspace = nodes[0]->workspace; break;
+    case HEURISTIC_GRAPH: case PLAN_CONFIGURATION: hand_on(nodes[0], node); break;
     }
     return 0;
 }
@@ -95,7 +123,7 @@ int cudnnBackendGetAttribute(struct node *node, int name, int type, int64_t room
     if (count) *count = type == TYPE_INT64 || is_node || is_note;
     if (!room || !values) return 0;
     if (is_node)
-        (*(struct node **)values)->workspace = node->is_fallback ? 0 : node->workspace;
+        hand_on(node, *(struct node **)values);
     else if (is_note)
         *(int *)values = NOTE_TENSOR_CORE;
     else if (name == PLAN_WORKSPACE || name == CONFIGURED_WORKSPACE)
@@ -110,6 +138,6 @@ int cudnnBackendGetAttribute(struct node *node, int name, int type, int64_t room
 int cudnnBackendExecute(void *handle, struct node *plan) {
     capture_node(UNKNOWN_STREAM);
     gpumem_values_launched();
-    gpumem_values_report(plan->workspace ? USED_MODELLED_WORKSPACE : USED_CUDNN);
+    gpumem_values_report(plan->is_confirmed ? USED_MODELLED_WORKSPACE : USED_CUDNN);
     return 0;
 }

@@ -1,6 +1,8 @@
 """One process plays one rank of many."""
 
 import os
+import sys
+import types
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from ranks import outside_torch, read
 
 from pytest_gpumem import simulator
+from pytest_gpumem.data.sizes import MiB
 from pytest_gpumem.simulator.values import events
 
 pytestmark = pytest.mark.fresh_process
@@ -81,16 +84,74 @@ def test_a_rank_inherits_no_mesh_or_seed_from_the_one_played_before():
     assert (first[0], last[0], again) == (2, 0, first)
 
 
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_objects_from_absent_ranks_are_copies_of_this_ones_and_are_marked(backend):
+    importer = sys.modules["importer"] = types.ModuleType("importer")
+    importer.gather_object = dist.gather_object  # as by `from ... import`, before the play
+
+    with simulator.one_rank(4, 1):
+        group, start = dist.new_group([1, 2, 3], backend=backend), events.checkpoint()
+        dist.broadcast_object_list(["ours"], src=1, group=group)
+        dist.send_object_list(["ours"], dst=2, group=group)
+        assert not events.since(start).not_computable
+
+        importer.gather_object({"step": 1}, gathered := [None] * 3, dst=1, group=group)
+        assert (gathered, gathered[0] is gathered[1]) == ([{"step": 1}] * 3, False)
+        for source in (1, 3):
+            dist.scatter_object_list(part := [None], ["a", "b", "c"], src=source, group=group)
+            assert part == ["a"]
+        for transfer in (dist.broadcast_object_list, dist.recv_object_list):
+            start = events.checkpoint()
+            transfer(objects := ["ours", None], src=2, group=group)
+            activity = events.since(start)
+            assert (objects, activity.read_skipped_value) == (["ours", None], True)
+            assert "the objects that other ranks would send" in activity.not_computable
+
+
+def test_gloo_has_its_place_serves_ddp_and_is_real_again_afterwards():
+    with simulator.one_rank(8, 5):
+        gloo = dist.new_group([1, 5], backend="gloo")
+        assert (gloo.rank(), gloo.size(), dist.get_backend(gloo)) == (1, 2, "gloo")
+        dist.monitored_barrier(gloo)
+        model, start = torch.nn.Linear(1, 1, bias=False), events.checkpoint()
+        parallel = torch.nn.parallel.DistributedDataParallel(model, process_group=gloo)
+        parallel(torch.full((1, 1), 3.0)).backward()
+        assert model.weight.grad.item() == 3
+        assert events.since(start).not_computable == ["what the other ranks would send"]
+        dist.all_reduce(on_card := cuda(2.0), group=gloo)
+        assert (on_card.item(), read(on_card)) == (4, None)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
+    with pytest.raises(RuntimeError, match="invalid root rank"):
+        dist.group.WORLD.broadcast(torch.ones(1), 3).wait()
+
+
+@pytest.mark.parametrize(("size", "total"), [(32 * MiB, 4), (32 * MiB + 4, 0)])
+def test_a_result_is_worked_out_up_to_a_size(size, total):
+    with simulator.one_rank(4, 1):
+        for device in ("cuda", "cpu"):
+            dist.all_reduce(numbers := torch.ones(size // 4, device=device))
+            assert numbers[-1].item() == total
+
+
+def test_libraries_forget_the_groups_of_the_play_before():
+    from accelerate import PartialState
+
+    groups = sys.modules["deepspeed.utils.groups"] = types.ModuleType("groups")
+    groups.world, groups.by_name = None, {}
+    assert PartialState().num_processes == 1
+    for world_size in (8, 2):
+        with simulator.one_rank(world_size, 1):
+            assert (groups.world, groups.by_name) == (None, {})
+            groups.world = groups.by_name["experts"] = dist.new_group()
+            assert PartialState().num_processes == world_size
+    assert PartialState().num_processes == 1
+
+
 def test_what_needs_a_real_peer_is_refused():
     with simulator.one_rank(4, 1):
-        dist.broadcast_object_list(["ours"], src=1)
-        for transfer in (dist.broadcast_object_list, dist.recv_object_list):
-            with pytest.raises(simulator.SimulatorError, match="needs objects from another rank"):
-                transfer([None], src=0)
-        with pytest.raises(simulator.SimulatorError, match="needs objects from the other ranks"):
-            dist.gather_object("ours", [None] * 4, dst=1)
-        with pytest.raises(simulator.SimulatorError, match="gloo needs its peers"):
-            dist.new_group(backend="gloo")
+        with pytest.raises(simulator.SimulatorError, match="no other will set"):
+            dist.distributed_c10d._get_default_store().get("address")
         with pytest.raises(simulator.SimulatorError, match="exists already"), simulator.one_rank(2):
             pass
 

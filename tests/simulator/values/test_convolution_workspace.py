@@ -10,7 +10,7 @@ from pytest_gpumem.simulator.values import events
 
 MODELLED = "workspace modelled: convolution (cuDNN)"
 NOT_MODELLED = "workspace not modelled: convolution (cuDNN)"
-ELEMENTS = 2 * 16 * 34 * 34 + 16 * 16 * 3 * 3 + 2 * 16 * 32 * 32  # input, weight and output
+INPUT, WEIGHT, OUTPUT = 2 * 16 * 34 * 34, 16 * 16 * 3 * 3, 2 * 16 * 32 * 32  # elements
 
 
 def workspace(function, *arguments):
@@ -31,16 +31,37 @@ def operands(dtype, layout=torch.contiguous_format):
 
 
 @pytest.mark.fresh_process
-def test_each_pass_takes_the_size_of_its_three_tensors():
+def test_each_pass_takes_the_size_of_its_copies():
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        expected = (ELEMENTS * dtype.itemsize, MODELLED)
+        forward = backward = ((INPUT + WEIGHT + OUTPUT) * dtype.itemsize, MODELLED)
+        if dtype == torch.float32:  # on this card, an A100
+            forward, backward = ((INPUT + WEIGHT) * 4, MODELLED), (backward[0], NOT_MODELLED)
         image, weight = operands(dtype)
-        assert workspace(F.conv2d, image, weight) == expected
+        assert workspace(F.conv2d, image, weight) == forward
         output = F.conv2d(image, weight)
-        backward = partial(torch.ops.aten.convolution_backward, output, image, weight, None)
+        gradients = partial(torch.ops.aten.convolution_backward, output, image, weight, None)
         for wanted in ([True, False, False], [False, True, False]):
-            assert workspace(backward, [1], [0], [1], False, [0], 1, wanted) == expected
-        assert workspace(F.conv_transpose2d, output, weight) == expected
+            assert workspace(gradients, [1], [0], [1], False, [0], 1, wanted) == backward
+        assert workspace(F.conv_transpose2d, output, weight) == backward
+
+
+@pytest.mark.fresh_process
+def test_channels_are_padded_to_16_bytes():
+    def taken(channels, dtype):
+        image = torch.empty(2, channels, 8, 8, dtype=dtype, device="cuda")
+        return workspace(F.conv2d, image, image.new_empty(channels, channels, 3, 3))[0]
+
+    assert taken(3, torch.half) == taken(8, torch.half) < taken(9, torch.half)
+    assert taken(3, torch.float) == taken(4, torch.float) < taken(5, torch.float)
+
+
+@pytest.mark.fresh_process
+def test_benchmarking_is_named_while_it_is_on():
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        _, *notes = workspace(F.conv2d, *operands(torch.float16))
+    [named] = [note for note in notes if "cudnn.benchmark" in note]
+    assert named.startswith("workspace not modelled")
+    assert workspace(F.conv2d, *operands(torch.float16))[1:] == (MODELLED,)
 
 
 @pytest.mark.fresh_process
@@ -60,7 +81,7 @@ def test_a_workspace_that_does_not_fit_is_done_without():
     assert (taken, notes) == (0, ["values skipped", NOT_MODELLED])
 
 
-def test_an_older_card_has_tensor_cores_only_for_fp16(run_python):
+def test_an_older_card_has_tensor_cores_only_for_fp16_and_no_real_figures(run_python):
     done = run_python(
         "from pytest_gpumem import simulator\n"
         "simulator.activate('t4')\n"
@@ -71,5 +92,6 @@ def test_an_older_card_has_tensor_cores_only_for_fp16(run_python):
         "    print(torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated())\n"
         "    del x, y\n"
         "    torch.cuda.reset_peak_memory_stats()\n"
+        "print(*simulator.values.events.since(-1).notes)\n"
     )
-    assert done.stdout.split() == ["True", "False"], done.stderr
+    assert done.stdout.splitlines() == ["True", "False", NOT_MODELLED], done.stderr

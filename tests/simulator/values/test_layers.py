@@ -31,7 +31,7 @@ def results(function, inputs, device, dtype):
     return [tensor.detach().cpu().float() for tensor in (output, *grads)]
 
 
-def assert_like_cpu(function, *shapes, dtype=torch.float32, notes=(), modelled=False):
+def assert_like_cpu(function, *shapes, dtype=torch.float32, notes=(), modelled=()):
     torch.manual_seed(0)
     inputs = [torch.randn(shape) for shape in shapes]
     start = events.checkpoint()
@@ -39,8 +39,10 @@ def assert_like_cpu(function, *shapes, dtype=torch.float32, notes=(), modelled=F
     tolerance = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}[dtype]
     expected = results(function, inputs, "cpu", dtype)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-    kind = "modelled" if modelled else "not modelled"
-    assert events.since(start).notes == tuple(f"workspace {kind}: {note}" for note in notes)
+    assert events.since(start).notes == (
+        *(f"workspace modelled: {note}" for note in modelled),
+        *(f"workspace not modelled: {note}" for note in notes),
+    )
 
 
 def attention(back_end, **options):
@@ -104,12 +106,12 @@ def test_attention_over_packed_sequences(kind):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_convolutions(dtype):
-    check = {"dtype": getattr(torch, dtype), "notes": ["convolution (cuDNN)"]}
-    assert_like_cpu(nn.Conv1d(4, 6, 3, stride=2, groups=2), (2, 4, 9), **check, modelled=True)
-    assert_like_cpu(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), (2, 3, 6, 6), **check)
-    assert_like_cpu(
-        nn.ConvTranspose3d(2, 3, 2, 2, output_padding=1), (1, 2, 3, 3, 3), **check, modelled=True
-    )
+    note, check = ["convolution (cuDNN)"], {"dtype": getattr(torch, dtype)}
+    last = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    assert_like_cpu(last, (2, 3, 6, 6), **check, notes=note)
+    check |= {"modelled": note, "notes": note if dtype == "float32" else ()}  # its backward pass
+    assert_like_cpu(nn.Conv1d(4, 6, 3, stride=2, groups=2), (2, 4, 9), **check)
+    assert_like_cpu(nn.ConvTranspose3d(2, 3, 2, 2, output_padding=1), (1, 2, 3, 3, 3), **check)
 
 
 def test_convolutions_that_use_no_cudnn_are_not_marked():
