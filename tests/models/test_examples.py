@@ -30,6 +30,8 @@ CAUGHT_BY = {
     "test_cards_share_the_load[faulty]": "max_imbalance",
     "test_profile_covers_every_request[faulty]": "estimate",
     "test_training_fits_one_rank[faulty]": "max_peak",
+    "test_a_step_fits_however_tokens_are_routed[faulty]": "max_total",
+    "test_a_checkpoint_needs_no_room[faulty]": "max_peak",
 }
 HALF = {"llama-2-7b": "fp16", "llama-3-8b": "bf16", "qwen-1.8b": "bf16", "opt-350m": "fp16"}
 PAIRS = [(model, quant) for model, half in HALF.items() for quant in (half, "int8", "nf4")]
