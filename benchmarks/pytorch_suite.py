@@ -30,17 +30,14 @@ from pytest_gpumem import simulator
 
 GPU = "a100-40gb:4"
 FSDP = "distributed/_composable/fsdp/test_fully_shard_"
-FILES = [
-    "test_cuda.py",
-    "test_cuda_multigpu.py",
-    *(
-        f"{FSDP}{name}.py"
-        for name in (
-            *("comm", "extensions", "init", "memory", "mixed_precision", "state", "state_dict"),
-            "training",
-        )
-    ),
+FSDP_PARTS = "comm extensions init memory mixed_precision state state_dict training"
+GROUPS = [  # each has a process of its own
+    ["test_cuda.py"],
+    ["test_cuda_multigpu.py"],
+    ["test_cuda_trace.py"],
+    [f"{FSDP}{part}.py" for part in FSDP_PARTS.split()],
 ]
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _OUTCOMES = "PYTORCH_SUITE_OUTCOMES"
 # Other people's tests get no more of the environment, which may hold tokens.
 _INHERITED = re.compile(r"HOME|LANG|PATH|TMPDIR|LD_LIBRARY_PATH")
@@ -57,7 +54,11 @@ _MOVED = {
 
 
 def pytest_collection() -> None:
-    sys.modules.update({old: importlib.import_module(new) for old, new in _MOVED.items()})
+    """Give the tests the names that later releases have moved or dropped."""
+    if any(FSDP in argument for argument in sys.argv):
+        helpers = importlib.import_module("torch.testing._internal.common_fsdp")
+        vars(helpers).setdefault("test_compiled_fsdp", lambda **_: lambda test: test)
+        sys.modules.update({old: importlib.import_module(new) for old, new in _MOVED.items()})
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -70,7 +71,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         return not (is_slow or item.name in TOO_SLOW or item.cls.__name__.endswith("CPU"))
 
     done = _read(Path(os.environ[_OUTCOMES]))
-    items[:] = [item for item in items if is_wanted(item) and item.nodeid not in done]
+    items[:] = [item for item in items if item.cls and is_wanted(item) and item.nodeid not in done]
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +93,9 @@ _worst: dict[str, str] = {}
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if not report.passed and _worst.get(report.nodeid) != "failed":
         _worst[report.nodeid] = report.outcome
+    if report.failed:  # at once, since a crash would lose pytest's summary
+        with Path(os.environ[_OUTCOMES]).with_suffix(".failures").open("a") as file:
+            print(f"___ {report.nodeid} ___\n{report.longreprtext}", file=file)
     if report.when == "teardown":
         _note(report.nodeid, _worst.get(report.nodeid, "passed"))
 
@@ -106,11 +110,12 @@ def _read(path: Path) -> dict[str, str]:
 
 
 def run(folder: Path, label: str, options: list[str], resume: bool) -> dict[str, str]:
-    """Each file has a process of its own, and another after a crash."""
+    """Each test's outcome. After a crash, a new process goes on with the next."""
     outcomes = folder / "gpumem-results" / f"{label}.jsonl"
     outcomes.parent.mkdir(exist_ok=True)
     if not resume:
         outcomes.unlink(missing_ok=True)
+        outcomes.with_suffix(".failures").unlink(missing_ok=True)
     here = Path(__file__).resolve().parent
     environ = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)} | {
         _OUTCOMES: str(outcomes),
@@ -123,17 +128,14 @@ def run(folder: Path, label: str, options: list[str], resume: bool) -> dict[str,
     command += ["-m", "pytest", "--noconftest", "--rootdir=.", "-c", os.devnull, "--tb=short"]
     command += ["-p", "pytorch_suite", "-p", "timeout", "--timeout=120", *options]
     with outcomes.with_suffix(".log").open("a" if resume else "w") as log:
-        for files in (FILES[:1], FILES[1:2], FILES[2:]):
-            while True:
+        for files in GROUPS:
+            status = None
+            while status not in _FINISHED:
                 before = _read(outcomes)
                 status = subprocess.call(
                     [*command, *files], cwd=folder, env=environ, stdout=log, stderr=log
                 )
-                if status in (0, 1, 5) and "crashed" not in [*_read(outcomes).values()][-1:]:
-                    break
-                if _read(outcomes) == before:
-                    if status in (0, 1, 5):
-                        break
+                if status not in _FINISHED and _read(outcomes) == before:
                     sys.exit(f"pytest could not run {files[0]}; see {log.name}")
     return _read(outcomes)
 
@@ -145,7 +147,9 @@ def main() -> int:
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("--resume", action="store_true")
     options = parser.parse_args()
-    if missing := [name for name in FILES if not (options.folder / name).exists()]:
+    if missing := [
+        name for files in GROUPS for name in files if not (options.folder / name).exists()
+    ]:
         parser.error(f"{options.folder} has no {missing[0]}")
     plain = run(options.folder, "plain", [], options.resume)
     measured = run(options.folder, "measured", ["-p", "gpumem", "--gpumem-all"], options.resume)

@@ -1,3 +1,48 @@
-NEED_LAG = set()
-CAUSES = {}
-TOO_SLOW = {"test_cudnn_multiple_threads_same_device"}
+"""What pytorch_suite.py knows of PyTorch 2.4's tests on the simulator, under torch 2.16."""
+
+# These take minutes on a CPU.
+TOO_SLOW = {
+    "test_allocator_fuzz",
+    "test_cpp_memory_snapshot_pickle",
+    "test_cublas_multiple_threads_same_device",
+    "test_cudnn_multiple_threads_same_device",
+    "test_cusparse_multiple_threads_same_device",
+}
+
+# These assert that queued work has not finished yet, so they run under `simulator.lag()`.
+NEED_LAG = {
+    "test_caching_pinned_memory_multi_gpu",
+    "test_events",
+    "test_events_multi_gpu_elapsed_time",
+    "test_events_multi_gpu_query",
+    "test_events_wait",
+    "test_streams_multi_gpu_query",
+    "test_to_non_blocking",
+}
+
+# Each cause, and a pattern for the names of the tests that it fails.
+CAUSES = {
+    "torch has changed: torch.jit.script is gone": "test_(autocast_cat_jit|memory_snapshot_script)",
+    "torch has changed: its precision flags have other values, or must be restored another way": (
+        "test_(cublas_allow_.*|float32_matmul_precision)_get_set"
+    ),
+    "torch has changed: a graph takes other blocks for its generators' state": (
+        "test_graph_memory_stats_and_use_result_after_destroy_graph"
+        "|test_memory_stats_of_multiple_generators_and_graphs"
+    ),
+    "torch has changed: an unknown setting is a ValueError": "test_allocator_settings",
+    "torch has changed: _cuda_endAllocateCurrentStreamToPool is gone": (
+        "test_allocate_in_thread_to_pool"
+    ),
+    "the simulator has no time, so streams neither race nor overlap": (
+        "test_graph_concurrent_replay|test_stream_event_nogil"
+    ),
+    "it reads a graph's output before any replay, which is marked unknown; the rest passes": (
+        "test_graph_rng_distributions"
+    ),
+    "it reads values above the value limit, which are marked": (
+        "test_streaming_backwards_device_transfer"
+    ),
+    "the simulator's random data overflow fp16, and a fused step that is skipped leaves its "
+    "gradients scaled": "test_grad_scaling_autocast_fused_optimizers_Ada.*",
+}

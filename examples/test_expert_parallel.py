@@ -61,7 +61,9 @@ class Layer(nn.Module):
         shares, chosen = self.router(normed).softmax(dim=-1).topk(CHOSEN)
         experts, routes = chosen.flatten().sort(stable=True)
         counts = experts.bincount(minlength=EXPERTS)
-        place_in_queue = torch.arange(len(routes), device="cuda") - (counts.cumsum(0) - counts)[experts]
+        place_in_queue = (
+            torch.arange(len(routes), device="cuda") - (counts.cumsum(0) - counts)[experts]
+        )
         routes = routes[place_in_queue < capacity]
         results = self.experts(normed[routes // CHOSEN], counts.clamp(max=capacity))
         return x.index_add(0, routes // CHOSEN, results * shares.flatten()[routes, None])

@@ -27,7 +27,14 @@ def one_rank(world_size: int, rank: int = 0) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    from pytest_gpumem.simulator.absent import checkpoints, gloo, libraries, meshes, objects, pipelines
+    from pytest_gpumem.simulator.absent import (
+        checkpoints,
+        gloo,
+        libraries,
+        meshes,
+        objects,
+        pipelines,
+    )
     from pytest_gpumem.simulator.absent.store import Store
 
     if dist.is_initialized():

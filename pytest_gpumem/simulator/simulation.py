@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from types import ModuleType
 
@@ -26,6 +27,7 @@ from pytest_gpumem.startup import patches
 
 _VARIABLE = "PYTEST_GPUMEM_SIMULATION"
 _CHILD_HOOK = f"{__name__}:join_parent"
+_FROZEN_BY_PYTHON = 2000  # 3.12 freezes a few hundred objects by itself
 NOTES_HOOK = "pytest_gpumem.simulator.command:announce_notes_at_exit"
 
 
@@ -123,7 +125,7 @@ def _start(simulation: Simulation) -> Simulation:
     native.load(simulation.card, simulation.count)
     environment.set_up_compilers(native.folder())
     startup.run_in_children(_CHILD_HOOK)
-    startup.when_imported("torch", _adapt_torch)
+    startup.when_imported("torch", _adapt_torch, within=_without_collections)
     values.watch_libraries()
     cute.watch()
     return _publish(simulation)
@@ -141,6 +143,21 @@ def _publish(simulation: Simulation) -> Simulation:
     _active = simulation
     patches.SIMULATED_ENVIRONMENT.set_variable(_VARIABLE, to_text(simulation))
     return simulation
+
+
+def _without_collections(load: Callable[[], None]) -> None:
+    """Importing torch makes next to no garbage, and looking for it costs as much as all our own
+    start-up. A program that has its own plans for the collector is left to them."""
+    if not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        return load()
+    gc.disable()
+    try:
+        return load()
+    finally:
+        # This moves every object to the oldest generation, without walking any.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
 
 
 def _adapt_torch() -> None:

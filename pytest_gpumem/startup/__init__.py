@@ -32,16 +32,19 @@ def take_notes(with_places: bool) -> list[str]:
 
 
 def when_imported(
-    name: str, callback: Callable[[], None], until: patches.Patch | None = None
+    name: str,
+    callback: Callable[[], None],
+    until: patches.Patch | None = None,
+    within: Callable[[Callable[[], None]], None] = lambda load: load(),
 ) -> None:
     """Call `callback` once the module `name` has been imported, or now if it has been.
 
-    The wait ends when the patch `until` is undone.
+    The wait ends when the patch `until` is undone. `within` runs the import and the callback.
     """
     if name in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, watcher := _ImportWatcher(name, callback))
+        sys.meta_path.insert(0, watcher := _ImportWatcher(name, callback, within))
         if until:
             until.on_undo(watcher.stop)
 
@@ -122,7 +125,10 @@ def _remove(
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, callback: Callable[[], None], within: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self._within = within
         self._name = name
         self._callback = callback
         self._searching = False
@@ -154,5 +160,8 @@ class _ImportWatcher:
                 self.stop()
                 self._callback()
 
-        spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        def load(module: ModuleType) -> None:
+            self._within(lambda: execute_then_call(module))
+
+        spec.loader.exec_module = load  # type: ignore[method-assign]
         return spec

@@ -89,6 +89,14 @@ def test_events_order_and_time_streams():
     assert start.elapsed_time(end) > 0
 
 
+def test_events_on_two_cards_cannot_be_timed_against_each_other():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(torch.cuda.current_stream(0))
+    end.record(torch.cuda.current_stream(1))
+    with pytest.raises(RuntimeError, match="invalid resource handle"):
+        start.elapsed_time(end)
+
+
 @pytest.mark.fresh_process(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 def test_expandable_segments_grow_in_place_and_shrink_by_pages():
     first = block(100 * MiB)
@@ -195,3 +203,9 @@ def test_without_caching_every_tensor_goes_to_the_driver():
     del kept
     assert held_from_driver() == 0
     assert torch.arange(4, device="cuda").sum().item() == 6
+
+
+def test_the_profiler_runs_and_sees_allocations():
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        _kept = torch.empty(MiB, dtype=torch.uint8, device="cuda")
+    assert sum(event.self_device_memory_usage for event in profiler.key_averages()) == MiB

@@ -218,3 +218,18 @@ def test_python_does_not_end_while_autograds_thread_still_needs_it(run_python):
     """
     result = run_python(program)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("before", ["pass", "gc.disable()", "gc.freeze()"])
+def test_importing_torch_leaves_the_collector_as_the_program_had_it(run_python, before):
+    done = run_python(
+        "import gc\n"
+        "from pytest_gpumem import simulator\n"
+        "simulator.activate('t4')\n"
+        f"{before}\n"
+        "def state(): return gc.isenabled(), gc.get_freeze_count() > 2000\n"
+        "first = state()\n"
+        "import torch\n"
+        "assert state() == first\n"
+    )
+    assert done.returncode == 0, done.stderr

@@ -7,7 +7,7 @@ struct owned { struct owned *next; cudaUserObject_t object; unsigned references;
 struct CUgraph_st { size_t nodes; struct owned *objects; struct nodes *lists; };
 struct CUgraphExec_st { struct owned *objects; };
 struct CUstream_st { unsigned flags; int priority, device; unsigned long long capture; struct nodes *ends; };
-struct CUevent_st { unsigned flags; bool recorded, bounds_collective; int polls; cudaStream_t stream; double milliseconds; unsigned long long capture; struct nodes *ends; struct position position; };
+struct CUevent_st { unsigned flags; bool recorded, bounds_collective; int polls, device; cudaStream_t stream; double milliseconds; unsigned long long capture; struct nodes *ends; struct position position; };
 
 /* Streams and events name a capture by its id, which stops matching once it has ended. */
 static struct capture {
@@ -187,6 +187,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
     event->position = lag_end_of(stream);
     event->milliseconds = now();
     event->recorded = true;
+    event->device = device_of(stream);
     event->polls = 0;
     lock();
     event->stream = stream;
@@ -226,7 +227,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    if (!start || !end || !start->recorded || !end->recorded || (start->flags | end->flags) & cudaEventDisableTiming)
+    if (!start || !end || !start->recorded || !end->recorded || start->device != end->device || (start->flags | end->flags) & cudaEventDisableTiming)
         return fail(cudaErrorInvalidResourceHandle);
     TRY(lag_query(start->position));
     TRY(lag_query(end->position));
