@@ -33,9 +33,10 @@ JOBS = {  # the tests, and how they must end
 def within_limits(job: str, *options: str) -> bool:
     tests, outcome = JOBS[job]
     command = [sys.executable, "-m", "pytest", tests, "--gpumem-simulate=a100-40gb", *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     root, started = Path(__file__).parents[1], time.perf_counter()
     with subprocess.Popen(
-        command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, cwd=root, **pipes
     ) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -44,8 +45,8 @@ def within_limits(job: str, *options: str) -> bool:
         sys.exit(f"{output}\nThe test did not pass, so there is nothing to report.")
     met = seconds <= MAX_SECONDS and ram <= MAX_RAM
     print(
-        f"| {job} | {' '.join(options)} | {seconds:.1f} s | {usage.ru_utime + usage.ru_stime:.1f} s "
-        f"| {format_size(ram)} | {'yes' if met else 'no'} |",
+        f"| {job} | {' '.join(options)} | {seconds:.1f} s "
+        f"| {usage.ru_utime + usage.ru_stime:.1f} s | {format_size(ram)} | {'yes' if met else 'no'} |",
         flush=True,
     )
     return met

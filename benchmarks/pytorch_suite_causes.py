@@ -34,6 +34,22 @@ CAUSES = {
     "torch has changed: _cuda_endAllocateCurrentStreamToPool is gone": (
         "test_allocate_in_thread_to_pool"
     ),
+    "torch has changed: FSDP's private classes and functions take other arguments": (
+        "test_all_gather_fp32|test_reduce_scatter_fp(16|32)|test_managed_(modules|states)_.*"
+    ),
+    "torch has changed: a mesh has another repr and other private fields": (
+        "test_invalid_mesh_ndim|test_[12]d_process_group_init"
+    ),
+    "torch has changed: FSDP shards by strides, reshards its root, and checks offloaded state": (
+        "test_shard_dtensor_parameters|test_param_registration_after_forward"
+        "|test_1d_state_dict_cpu_offload"
+    ),
+    "torch has changed: its own later copy allows FSDP's backward pass one more gathered block": (
+        "test_fully_shard_training_memory"
+    ),
+    "torch has changed: the ranks' processes import a module that has moved": (
+        "test_raise_not_implemented_state_dict_if_2d"
+    ),
     "the simulator has no time, so streams neither race nor overlap": (
         "test_graph_concurrent_replay|test_stream_event_nogil"
     ),

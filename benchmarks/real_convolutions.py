@@ -49,8 +49,8 @@ VAE = {
     },
 }
 
-# Workspaces of forward passes with 3 x 3 kernels, in bytes, from fakegpu/data/workspace_profiles.json
-# of FanBB2333/FakeGPU (MIT, commit 7d5cf83c). By type, batch, channels and side: on an RTX 3090 Ti,
+# Workspaces of forward passes with 3 x 3 kernels, in bytes, from workspace_profiles.json of
+# FanBB2333/FakeGPU (MIT, commit 7d5cf83c). By type, batch, channels and side: on an RTX 3090 Ti,
 # and on an RTX PRO 5000.
 FORWARD = {
     (torch.bfloat16, 2, 64, 128): (8462848, 8462848),

@@ -87,6 +87,8 @@ def test_deepspeed(stage, tmp_path):
 @pytest.mark.gpumem(world_size=16, rank=5)
 @pytest.mark.parametrize("experts", [None, 8])
 def test_megatron_core(experts):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("Megatron-Core 0.16 imports torch.jit.script, which this torch lacks")
     pytest.importorskip("megatron.core")
     from megatron.core import distributed, optimizer, parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -95,7 +97,7 @@ def test_megatron_core(experts):
 
     sizes = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 4}
     if experts:
-        sizes["expert_model_parallel_size"] = 2
+        sizes |= {"tensor_model_parallel_size": 1, "expert_model_parallel_size": 4}
     parallel_state.initialize_model_parallel(**sizes)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
@@ -106,7 +108,7 @@ def test_megatron_core(experts):
         add_bias_linear=False,
         num_moe_experts=experts,
         moe_token_dispatcher_type="alltoall",
-        **sizes | ({"tensor_model_parallel_size": 2} if experts else {}),
+        **sizes,
     )
     layer = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts)
     stage = GPTModel(config, layer, WORDS, 64, pre_process=False, post_process=False).cuda()

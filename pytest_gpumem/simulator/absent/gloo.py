@@ -76,11 +76,11 @@ def _replace_operators(key: str) -> None:
 def _collective(name: str, nccl: Callable[..., Any] | None, keys: Any, *args: Any) -> Any:
     schema = getattr(torch.ops.c10d, name).default._schema
     given = {parameter.name: arg for parameter, arg in zip(schema.arguments, args, strict=False)}
-    group = dist.ProcessGroup.unbox(given["process_group"])
+    group = _c10d.ProcessGroup.unbox(given["process_group"])
     if nccl and not isinstance(group._get_backend(torch.device("cuda")), _Gloo):
         return nccl(keys, *args)
     with aliases.plain_torch():
-        transfers = list(_TRANSFERS[name](given, *args[:2], group.rank()))
+        transfers = list(_TRANSFERS[name](given, args[0], args[1], group.rank()))
         too_large = sum(target.nbytes for target, _ in transfers) > _GUESS_LIMIT
         for target, source in transfers:
             is_skipped = too_large and group.size() > 1
@@ -115,7 +115,7 @@ def _deliver(target: torch.Tensor, source: torch.Tensor | None, reduction: Any, 
 
 
 def _reduce_copies(values: torch.Tensor, reduction: int, ranks: int) -> torch.Tensor:
-    kinds = dist.ReduceOp.RedOpType
+    kinds = _c10d.ReduceOp.RedOpType
     if reduction == int(kinds.SUM):
         return values * ranks
     if reduction == int(kinds.PRODUCT):
@@ -164,7 +164,7 @@ def _exchange_lists(given: Arguments, outputs: Any, inputs: Any, rank: int) -> T
 
 
 def _exchange(given: Arguments, output: Any, whole: Any, rank: int) -> Transfers:
-    ranks = dist.ProcessGroup.unbox(given["process_group"]).size()
+    ranks = _c10d.ProcessGroup.unbox(given["process_group"]).size()
     sizes = given["input_split_sizes"] or [len(whole) // ranks] * ranks
     yield output, whole.split(sizes)[rank]
 

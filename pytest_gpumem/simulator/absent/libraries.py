@@ -1,4 +1,4 @@
-"""Libraries that remember their process groups for the life of a process, as if it ran one job."""
+"""Libraries that count on the other ranks, or remember their groups for the life of a process."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ _KEEP_GROUPS_IN_GLOBALS = (
     "deepspeed.utils.groups",
     "megatron.core.parallel_state",
 )
+_ZERO = "deepspeed.runtime.zero.utils"
 _ACCELERATE = "accelerate.state"
 
 
 def install() -> None:
     for name in _KEEP_GROUPS_IN_GLOBALS:
         startup.when_imported(name, partial(_restore_globals, name), until=patches.ONE_RANK)
+    startup.when_imported(_ZERO, _agree_with_rank_0, until=patches.ONE_RANK)
     startup.when_imported(_ACCELERATE, _set_accelerate_aside, until=patches.ONE_RANK)
 
 
@@ -35,6 +37,13 @@ def _restore(variables: dict[str, Any], name: str, value: dict[Any, Any] | None)
     variables[name] = value
     if value:
         value.clear()
+
+
+def _agree_with_rank_0() -> None:
+    """ZeRO-3 compares its lists with rank 0's, which it receives into tensors filled with -1."""
+    module = sys.modules[_ZERO]
+    patches.ONE_RANK.wrap(module, "get_lst_from_rank0", lambda _, own: list(own))
+    patches.ONE_RANK.wrap(module, "assert_lst_len_same_as_other_ranks", lambda _, own: None)
 
 
 def _set_accelerate_aside() -> None:

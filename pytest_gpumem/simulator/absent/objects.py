@@ -48,7 +48,7 @@ def install() -> None:
 
 @contextmanager
 def arriving(objects: Sequence[object] | None) -> Iterator[None]:
-    """For a caller that can work out what the absent rank would send. It may fill `objects` later."""
+    """For a caller that knows what the absent rank would send. It may fill `objects` later."""
     before, _thread.arriving = _thread.arriving, objects
     try:
         yield

@@ -66,7 +66,7 @@ static int64_t workspace_of(const struct node *operation) {
         + (copies_output ? size_of_copy(operation->output, size, false) : 0);
 }
 
-/* Whether real figures bear the model out. A B200's are up to eight times as high, by no rule. */
+/* Whether real figures bear the model out. A B200's are many times higher, by no rule. */
 static bool is_confirmed(const struct node *operation) {
     if (operation->is_backward) return machine.major == 8 && operation->weight.type != FLOAT;
     return machine.major == 8 || machine.major == 12;

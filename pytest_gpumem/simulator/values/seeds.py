@@ -1,4 +1,4 @@
-"""The seed from which the CPU draws an operator's numbers. It follows the CUDA generator's state."""
+"""The seed from which the CPU draws an operator's numbers. It follows the CUDA generator."""
 
 from __future__ import annotations
 

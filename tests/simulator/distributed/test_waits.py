@@ -83,13 +83,16 @@ def test_a_posted_receive_fails_when_its_peer_has_gone_and_holds_nothing_afterwa
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_that_wait_for_each_other_fail_without_a_timeout(count):
+    def wait_for_the_next(rank):
+        if rank == 0:
+            dist.all_reduce(cuda(1))
+        receive = dist.P2POp(dist.irecv, cuda(0), (rank + 1) % count)
+        dist.batch_isend_irecv([receive])[0].wait()
+
     def run(rank):
         dist.barrier()
         with pytest.raises(NcclError) as error:
-            if rank == 0:
-                dist.all_reduce(cuda(1))
-            receive = dist.P2POp(dist.irecv, cuda(0), (rank + 1) % count)
-            dist.batch_isend_irecv([receive])[0].wait()
+            wait_for_the_next(rank)
         return str(error.value)
 
     errors = on_ranks(count, run, timeout=3600, eager=True)

@@ -1,4 +1,4 @@
-"""The steps of a large job take the same memory on one played rank as on that rank of a full run."""
+"""A large job's steps take the same memory on one played rank as on that rank of a full run."""
 
 import importlib
 import tempfile
