@@ -94,7 +94,9 @@ def test_megatron_core(experts):
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe import moe_utils
 
+    vars(moe_utils).setdefault("te_general_gemm", None)  # undefined without Transformer Engine
     sizes = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 4}
     if experts:
         sizes |= {"tensor_model_parallel_size": 1, "expert_model_parallel_size": 4}

@@ -47,7 +47,7 @@ class Launch:
     def _compute_or_skip(self) -> None:
         inputs, outputs = self._tensors(self.kernel.reads), self._tensors(self.kernel.writes)
         largest = max((tensor.nbytes for tensor in inputs + outputs), default=0)
-        if any(map(unknowns.is_unknown, inputs)):
+        if any(map(unknowns.is_unknown, inputs)) and not _has_guessed_floats(inputs, outputs):
             self._guess_or_skip(outputs)
         elif largest <= SMALL:
             self._compute(outputs, max(budget.limit, DEFAULT_LIMIT))
@@ -65,7 +65,7 @@ class Launch:
             memory.watch(tensor)
         if not self._run(memory, limit, trusted=True):
             self._skip(outputs, memory, finished=False)
-        elif memory.read_unknown:  # through a table of pointers
+        elif memory.read_unknown:  # guesses, or junk through a table of pointers
             self._skip(outputs, memory, finished=True)
         else:
             for tensor in filter(memory.overwrote, outputs):
@@ -109,7 +109,8 @@ class Launch:
     def _skip(self, outputs: list[torch.Tensor], memory: Memory, *, finished: bool) -> None:
         events.record(events.VALUES_SKIPPED)
         for tensor in outputs:
-            guessed = finished and not (tensor.is_floating_point() or unknowns.is_junk(tensor))
+            from_junk = tensor.is_floating_point() and memory.read_junk
+            guessed = finished and not (from_junk or unknowns.is_junk(tensor))
             unknowns.set_unknown(tensor, fresh=False, guessed=guessed)
             if not tensor.is_cuda:
                 events.record_read(unknown=True)
@@ -155,3 +156,9 @@ def _storage_finder(kernel: Kernel, tensors: list[torch.Tensor]) -> Callable[[in
         return next((block for block in others if address in block), None)
 
     return find
+
+
+def _has_guessed_floats(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
+    """And no junk, as in a small model whose weights absent ranks would have sent."""
+    floats = (tensor for tensor in inputs if tensor.is_floating_point())
+    return any(map(unknowns.is_unknown, floats)) and not any(map(unknowns.is_junk, inputs + outputs))

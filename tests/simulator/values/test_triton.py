@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from pytest_gpumem import simulator
 from pytest_gpumem.simulator.values import events
 from pytest_gpumem.simulator.values.budget import budget
 
@@ -392,6 +393,7 @@ simulator.activate("h100-80gb")
 
 import torch, triton, triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
+from pytest_gpumem import simulator
 from pytest_gpumem.simulator.values import events
 
 @triton.jit
@@ -425,3 +427,11 @@ def test_descriptors_made_in_a_kernel_work_and_those_made_on_the_host_are_noted(
     done = run_python("import descriptors")
     expected = ["Triton kernel clear (a descriptor made on the host)"]
     assert done.stdout == f"{expected} True\n", done.stderr
+
+
+@pytest.mark.fresh_process
+def test_a_kernel_goes_on_from_what_absent_ranks_are_taken_to_send():
+    with simulator.one_rank(4):
+        torch.distributed.all_reduce(total := torch.ones(3, device="cuda"))
+        doubled = scaled(total, empty(3), 3)
+        assert (doubled.tolist(), known(doubled)) == ([8, 8, 8], [False])

@@ -20,7 +20,7 @@ class Memory:
         self._find_storage = find_storage
         self._stored: dict[tuple[int, int], Tensor] = {}  # by address and element size
         self.written: set[range] = set()
-        self.read_unknown = False
+        self.read_unknown = self.read_junk = False
 
     def load(self, pointers: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
         """What the mask leaves out reads as anything."""
@@ -29,7 +29,7 @@ class Memory:
             entry = unknowns.entries.get(storage.start)
             self.read_unknown |= isinstance(entry, unknowns.Unknown)
             if isinstance(entry, unknowns.Unknown) and not entry.guessed:
-                values = _zeros(index, dtype)
+                self.read_junk, values = True, _zeros(index, dtype)
             else:
                 values = _elements(storage, dtype).take(index).view(dtype)
             result = values if result is None or part is None else select(part, values, result)
@@ -49,7 +49,9 @@ class Memory:
     def add(self, pointers: Tensor, values: Tensor) -> None:
         """Atomic additions whose results nobody reads. Both tensors are flat."""
         for storage, part, index in self._split(pointers, None, values.dtype):
-            self.read_unknown |= storage.start in unknowns.entries
+            if entry := unknowns.entries.get(storage.start):
+                self.read_unknown = True
+                self.read_junk |= not getattr(entry, "guessed", False)
             self.written.add(storage)
             chosen = slice(None) if part is None else part
             elements = _elements(storage, values.dtype).view(values.dtype)
