@@ -15,6 +15,22 @@ int cuptiActivityPopExternalCorrelationId(int kind, uint64_t *id) {
     return 0;
 }
 
+/* CUPTI 13 is numbered after CUDA, and 26 is that of CUDA 12.8. */
+int cuptiGetVersion(uint32_t *version) {
+    *version = CUDART_VERSION >= 13000 ? CUDART_VERSION / 1000 * 10000 : 26;
+    return 0;
+}
+
+int cuptiGetResultString(int status, const char **text) {
+    *text = status ? "CUPTI call failed" : "CUPTI_SUCCESS";
+    return 0;
+}
+
+int cuptiGetCallbackName(int domain, uint32_t id, const char **name) {
+    enum { INVALID_PARAMETER = 1 }; /* which ends the list of names */
+    return INVALID_PARAMETER;
+}
+
 SUCCEEDS(cuptiActivityDisable)
 SUCCEEDS(cuptiActivityEnable)
 SUCCEEDS(cuptiActivityEnableCudaEventDeviceTimestamps)
