@@ -18,7 +18,7 @@ def test_every_private_name_in_the_source_is_checked():
     assert len(used) > 10
     for name in used:
         # Imported only by programs that use them; tests of compiling and of one rank cover them.
-        optional = name.startswith("_inductor.") or name == "distributed.tensor._random"
+        optional = name.startswith(("_inductor.", "_C._distributed_c10d", "distributed.tensor._"))
         assert optional or any(f"{n}.".startswith(f"{name}.") for n in torch_internals.NEEDED)
 
 
