@@ -35,9 +35,7 @@ def within_limits(job: str, *options: str) -> bool:
     command = [sys.executable, "-m", "pytest", tests, "--gpumem-simulate=a100-40gb", *options]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     root, started = Path(__file__).parents[1], time.perf_counter()
-    with subprocess.Popen(
-        command, cwd=root, **pipes
-    ) as process:
+    with subprocess.Popen(command, cwd=root, **pipes) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     seconds, ram = time.perf_counter() - started, usage.ru_maxrss * 1024

@@ -161,4 +161,6 @@ def _storage_finder(kernel: Kernel, tensors: list[torch.Tensor]) -> Callable[[in
 def _has_guessed_floats(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
     """And no junk, as in a small model whose weights absent ranks would have sent."""
     floats = (tensor for tensor in inputs if tensor.is_floating_point())
-    return any(map(unknowns.is_unknown, floats)) and not any(map(unknowns.is_junk, inputs + outputs))
+    return any(map(unknowns.is_unknown, floats)) and not any(
+        map(unknowns.is_junk, inputs + outputs)
+    )

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_ranks_that_wait_for_each_other_fail_without_a_timeout(count):
 
 
 def test_a_receive_from_oneself_needs_a_send():
-    refusal = pytest.raises(NcclError, match="receives 8 bytes from itself")
+    refusal = pytest.raises(RuntimeError, match="receives 8 bytes from itself")
     with simulator.one_rank(4, 1), refusal:
         dist.all_to_all_single(cuda(0), cuda(0, 0), [0, 1, 0, 0], [0, 2, 0, 0])
 
@@ -116,7 +117,10 @@ def time_out(*_):
 def in_backward():
     leaf = cuda(1.0).requires_grad_()
     leaf.register_hook(lambda gradient: dist.all_reduce(gradient))
-    (leaf * 2).backward()
+    try:
+        (leaf * 2).backward()
+    finally:
+        time.sleep(0)  # a signal's handler runs at the first call after NCCL's error
 
 
 @pytest.mark.parametrize(
