@@ -42,11 +42,9 @@ def within_limits(job: str, *options: str) -> bool:
     if status or outcome not in output:
         sys.exit(f"{output}\nThe test did not pass, so there is nothing to report.")
     met = seconds <= MAX_SECONDS and ram <= MAX_RAM
-    print(
-        f"| {job} | {' '.join(options)} | {seconds:.1f} s "
-        f"| {usage.ru_utime + usage.ru_stime:.1f} s | {format_size(ram)} | {'yes' if met else 'no'} |",
-        flush=True,
-    )
+    times = f"{seconds:.1f} s | {usage.ru_utime + usage.ru_stime:.1f} s"
+    cells = job, " ".join(options), times, format_size(ram), "yes" if met else "no"
+    print(f"| {' | '.join(cells)} |", flush=True)
     return met
 
 
