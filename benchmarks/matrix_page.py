@@ -27,11 +27,17 @@ REFUSALS = {
     "gptqmodel": ("needs gptqmodel", "That package was not installed. The error names it."),
     "torchao": ("needs torchao", "That package was not installed beside vLLM."),
     "hub kernel": ("kernels-community/", "transformers needs a kernel from the hub, and names it."),
-    "fallback": ("NotQuantizedError", "transformers unpacks the experts: `NotQuantizedError`."),
+    "fallback": (
+        "NotQuantizedError",
+        "transformers unpacks the experts, or vLLM quantizes no layer: `NotQuantizedError`.",
+    ),
     "conversion": ("automatic conversion", "transformers fails to merge such experts."),
     "dtype": ("same dtype", "compressed-tensors unpacks to bf16, and this model is in fp16."),
     "layout": ("experts fused", "This plugin does not know how such experts are laid out."),
-    "kernel error": ("not implemented for 'Char'", "vLLM's own kernel rejects this int8 input."),
+    "kernel error": (
+        "not implemented for 'Char'|Invalid thread config",
+        "vLLM's own kernel rejects this input.",
+    ),
 }
 """By name: how its error is recognised, and what it means."""
 

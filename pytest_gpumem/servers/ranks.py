@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from pytest_gpumem.data import capacities, remarks
 from pytest_gpumem.data.estimate import Estimate
 from pytest_gpumem.data.notes import Note
+from pytest_gpumem.models.audit import NotQuantizedError
 from pytest_gpumem.servers.internals import UnknownLayoutError
 
 
@@ -19,6 +23,7 @@ class Rank(TypedDict):
     """What the engine left for requests."""
     costs: dict[str, int]
     kernels: list[str]
+    is_quantized: bool
 
 
 class Unknown(TypedDict):
@@ -34,6 +39,22 @@ def report(**parts: Callable[[], object]) -> dict[str, Any]:
         except UnknownLayoutError as error:
             found[name] = Unknown(error=str(error))
     return found
+
+
+def is_quantized(model: Any) -> bool:
+    """In a rank's process. Both engines give a plain layer a method that is named for being so."""
+    methods = filter(None, (getattr(layer, "quant_method", None) for layer in model.modules()))
+    return any(not re.search("Unquantized|KVCache", type(each).__name__) for each in methods)
+
+
+def refuse_fallback(engine: str, folder: Path, ranks: Sequence[Rank]) -> None:
+    """`folder` has the model's config."""
+    wanted = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
+    if wanted and ranks and not any(rank["is_quantized"] for rank in ranks):
+        raise NotQuantizedError(
+            f"{engine} loaded this {wanted.get('quant_method')} model with no quantized layer; "
+            "choose another quant, or pass allow_fallback=True to measure it as it is"
+        )
 
 
 def costs(

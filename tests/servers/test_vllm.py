@@ -155,6 +155,21 @@ def test_a_failed_start_frees_its_tensors_though_the_caller_keeps_the_error(stub
     assert (torch.cuda.memory_allocated(), kept.type) == (before, LookupError)
 
 
+@pytest.mark.parametrize(
+    "method", ["UnquantizedLinearMethod", "Fp8KVCacheMethod", "Fp8LinearMethod"]
+)
+def test_a_model_that_loads_with_no_quantized_layer_is_refused(stub, method):
+    worker, layer = rank(), torch.nn.Linear(1, 1)
+    layer.quant_method, worker.get_model = type(method, (), {})(), lambda _: layer
+    model = TINY | {"hidden_size": 128, "intermediate_size": 128}
+    refusal = pytest.raises(NotQuantizedError)
+    expected = contextlib.nullcontext() if method == "Fp8LinearMethod" else refusal
+    with expected, vllm.start(model, "fp8", ranks=[worker]):
+        pass
+    with vllm.start(model, "fp8", ranks=[worker], allow_fallback=True):
+        pass
+
+
 def test_arguments_become_the_commands_options():
     given = {
         "max_model_len": 64,

@@ -37,6 +37,7 @@ def _report_and_answer(folder: Path, answer: Callable[..., Any], scheduler: Any,
         room=lambda: _room(device),
         costs=lambda: _costs(scheduler, device),
         kernels=lambda: _kernels(read(scheduler, "tp_worker.model_runner")),
+        is_quantized=lambda: ranks.is_quantized(read(scheduler, "tp_worker.model_runner.model")),
     )
     (folder / f"rank-{os.getpid()}").write_text(json.dumps(report))
     if (group := read(scheduler, "tp_group")).world_size > 1:

@@ -47,6 +47,7 @@ def start(
     model: ModelSpec,
     quant: QuantSpec = None,
     *,
+    allow_fallback: bool = False,
     start_timeout: float = http.START_TIMEOUT,
     **server_arguments: Any,
 ) -> Iterator[SglangServer]:
@@ -70,6 +71,8 @@ def start(
         ) as server:
             tokens = server.get("/server_info")["max_total_num_tokens"]
             server.reports = [json.loads(f.read_bytes()) for f in sorted(folder.glob("rank-*"))]
+            if not allow_fallback:
+                ranks.refuse_fallback("SGLang", folder / "model", server.reports)
             ranks.record("SGLang", tokens, server.reports, ["FlashInfer", "DeepGEMM"] * withholds)
             yield server
 

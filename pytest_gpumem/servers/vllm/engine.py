@@ -32,13 +32,14 @@ def start(
     quant: QuantSpec = None,
     *,
     in_process: bool | None = None,
+    allow_fallback: bool = False,
     **engine_arguments: Any,
 ) -> Iterator[LLM]:
     """Give vLLM's own `LLM` for `model`, with no weights and no network.
 
-    `model` and `quant` are as in `models.load`. `in_process` runs the engine in this process, where
-    vLLM's default is one of its own. `engine_arguments` go to `LLM`. Leaving the block ends the
-    engine's processes and frees its memory.
+    `model`, `quant` and `allow_fallback` are as in `models.load`. `in_process` runs the engine in
+    this process, where vLLM's default is one of its own. `engine_arguments` go to `LLM`. Leaving
+    the block ends the engine's processes and frees its memory.
     """
     check_quant(quant)
     require("vllm", purpose="pytest_gpumem.servers.vllm.start")
@@ -65,7 +66,10 @@ def start(
             gc.unfreeze()
         running.append(llm)
         tokens = worker.kv_cache_tokens(VLLM.read(llm, "llm_engine"))
-        ranks.record("vLLM", tokens, llm.collective_rpc(worker.METHOD), kernels.lacking())
+        reports = llm.collective_rpc(worker.METHOD)
+        if not allow_fallback:
+            ranks.refuse_fallback("vLLM", folder, reports)
+        ranks.record("vLLM", tokens, reports, kernels.lacking())
         yield llm
 
 

@@ -29,6 +29,7 @@ def serve(
     model: ModelSpec,
     quant: QuantSpec = None,
     *,
+    allow_fallback: bool = False,
     start_timeout: float = http.START_TIMEOUT,
     **server_arguments: Any,
 ) -> Iterator[VllmServer]:
@@ -51,5 +52,7 @@ def serve(
         launcher = f"{__package__}.launcher"
         with http.serving(VllmServer, launcher, folder, given, variables, start_timeout) as server:
             report = server.get(REPORT)
+            if not allow_fallback:
+                ranks.refuse_fallback("vLLM", folder / "model", report["ranks"])
             ranks.record("vLLM", report["tokens"], report["ranks"], kernels.lacking())
             yield server

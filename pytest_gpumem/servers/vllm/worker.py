@@ -71,6 +71,7 @@ def _report(worker: object) -> dict[str, Any]:
         room=lambda: _room_for_requests(worker),
         costs=lambda: _costs(worker),
         kernels=lambda: kernels.chosen(worker),
+        is_quantized=lambda: ranks.is_quantized(read(worker, "get_model")()),
     )
 
 
