@@ -15,6 +15,7 @@ import pytest
 import torch
 from support import UPDATE, MiB, codes
 
+from pytest_gpumem.models import NotQuantizedError
 from pytest_gpumem.servers import processes, vllm
 from pytest_gpumem.servers.internals import UnknownLayoutError
 from pytest_gpumem.servers.vllm.launcher import command_line
