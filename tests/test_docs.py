@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -56,7 +57,11 @@ def test_the_library_guide_leads_to_a_gate_that_fails_on_growth(suite):
 def test_the_server_guide_runs_vllm(suite):
     [source] = (block for block in blocks(SERVING, "python") if "import vllm" in block)
     suite.write(source, prelude="")
-    suite.run_fresh(*fresh_gpu(), timeout=900).assert_outcomes(passed=2)
+    run = suite.run_fresh(*fresh_gpu(), timeout=900)
+    if version("vllm").startswith("0.33."):  # as the guide says
+        assert [checks_failed(test) for test in run.tests.values()] == [["estimate"]] * 2
+    else:
+        run.assert_outcomes(passed=2)
 
 
 def test_the_server_guide_catches_a_kept_request_and_a_low_profile(suite):
