@@ -8,19 +8,23 @@ still go to and from the real coordinator, since they take memory on the card.
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from pytest_gpumem import startup
 from pytest_gpumem.simulator.absent import objects
+from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.startup import patches
 
 _MODULE = "torch.distributed.checkpoint.utils"
+_PLANNING = "torch.distributed.checkpoint.planner_helpers"
 
 
 def install() -> None:
     startup.when_imported(_MODULE, _adapt, until=patches.ONE_RANK)
+    startup.when_imported(_PLANNING, _check_reads, until=patches.ONE_RANK)
 
 
 def _adapt() -> None:
@@ -28,6 +32,22 @@ def _adapt() -> None:
     patches.ONE_RANK.wrap(messenger, "reduce_scatter", partial(_coordinate, scatters=True))
     patches.ONE_RANK.wrap(messenger, "all_reduce", partial(_coordinate, scatters=False))
     patches.ONE_RANK.wrap(messenger, "broadcast", _broadcast)
+
+
+def _check_reads() -> None:
+    planning = importlib.import_module(_PLANNING)
+    patches.ONE_RANK.wrap(planning, "create_read_items_for_chunk_list", _reads_or_refusal)
+
+
+def _reads_or_refusal(plan: Callable[..., Any], name: str, saved: Any, chunks: Any) -> Any:
+    """torch would leave a shard that the checkpoint lacks as it was, and say nothing."""
+    reads = plan(name, saved, chunks)
+    if sum(math.prod(r.lengths) for r in reads) < sum(math.prod(c.sizes) for c in chunks):
+        raise SimulatorError(
+            f"The checkpoint lacks this rank's shard of {name!r}. One that a lone rank saved has "
+            "only that rank's shards, so load it as the same rank, with the same sharding."
+        )
+    return reads
 
 
 def _coordinate(

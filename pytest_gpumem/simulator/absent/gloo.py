@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from pytest_gpumem.data.sizes import MiB
+from pytest_gpumem.simulator.errors import SimulatorError
 from pytest_gpumem.simulator.values import aliases, events, offload, unknowns
 from pytest_gpumem.simulator.values.collectives import ABSENT_RANKS
 from pytest_gpumem.startup import patches
@@ -128,7 +129,13 @@ def _nothing(given: Arguments, first: Any, second: Any, rank: int) -> Transfers:
 
 
 def _receive(given: Arguments, tensors: Any, _: Any, rank: int) -> Transfers:
+    if given.get("src") == rank:
+        raise SimulatorError(f"Rank {rank} receives from itself, which would never end.")
     return ((tensor, None) for tensor in tensors)
+
+
+def _receive_from_any(given: Arguments, tensors: Any, _: Any, rank: int) -> Transfers:
+    raise SimulatorError("A lone rank cannot tell which rank would send first; give recv a src.")
 
 
 def _broadcast(given: Arguments, tensors: Any, _: Any, rank: int) -> Transfers:
@@ -166,7 +173,12 @@ def _exchange_lists(given: Arguments, outputs: Any, inputs: Any, rank: int) -> T
 def _exchange(given: Arguments, output: Any, whole: Any, rank: int) -> Transfers:
     ranks = _c10d.ProcessGroup.unbox(given["process_group"]).size()
     sizes = given["input_split_sizes"] or [len(whole) // ranks] * ranks
-    yield output, whole.split(sizes)[rank]
+    own = whole.split(sizes)[rank]
+    expected = output.split(given["output_split_sizes"] or [len(output) // ranks] * ranks)[rank]
+    if own.numel() != expected.numel():
+        counts = f"{own.numel()} elements, and expects {expected.numel()}"
+        raise SimulatorError(f"Rank {rank} sends itself {counts}.")
+    yield output, own
 
 
 def _listed(value: Any) -> list[Any]:
@@ -190,7 +202,7 @@ _TRANSFERS: dict[str, Callable[[Arguments, Any, Any, int], Transfers]] = {
     "gather_into_tensor_": _gather,
     "monitored_barrier_": _nothing,
     "recv_": _receive,
-    "recv_any_source_": _receive,
+    "recv_any_source_": _receive_from_any,
     "reduce_": _reduce,
     "reduce_scatter_": _scatter,
     "reduce_scatter_tensor_coalesced_": _scatter,

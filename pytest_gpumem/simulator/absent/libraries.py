@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ _KEEP_GROUPS_IN_GLOBALS = (
     "deepspeed.utils.groups",
     "megatron.core.parallel_state",
 )
+_AUTOGRAD_COLLECTIVES = "torch.distributed.nn.functional"
 _ZERO = "deepspeed.runtime.zero.utils"
 _ACCELERATE = "accelerate.state"
 
@@ -21,6 +23,7 @@ _ACCELERATE = "accelerate.state"
 def install() -> None:
     for name in _KEEP_GROUPS_IN_GLOBALS:
         startup.when_imported(name, partial(_restore_globals, name), until=patches.ONE_RANK)
+    startup.when_imported(_AUTOGRAD_COLLECTIVES, _unbind_default_group, until=patches.ONE_RANK)
     startup.when_imported(_ZERO, _agree_with_rank_0, until=patches.ONE_RANK)
     startup.when_imported(_ACCELERATE, _set_accelerate_aside, until=patches.ONE_RANK)
 
@@ -37,6 +40,17 @@ def _restore(variables: dict[str, Any], name: str, value: dict[Any, Any] | None)
     variables[name] = value
     if value:
         value.clear()
+
+
+def _unbind_default_group() -> None:
+    """Its functions default to the group of the test that first imported it. None suits all."""
+    group_class = sys.modules["torch.distributed"].ProcessGroup
+    for function in filter(inspect.isfunction, vars(sys.modules[_AUTOGRAD_COLLECTIVES]).values()):
+        function = inspect.unwrap(function)
+        if defaults := function.__defaults__:
+            function.__defaults__ = tuple(
+                None if isinstance(d, group_class) else d for d in defaults
+            )
 
 
 def _agree_with_rank_0() -> None:

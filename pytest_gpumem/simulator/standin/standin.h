@@ -143,3 +143,10 @@ const char *gpumem_ledger_address(void);
 void gpumem_values_launched(void);
 int gpumem_values_withholds(void *host_destination, size_t size);
 extern void (*gpumem_values_raw_copy)(void *to, const void *from, size_t overwritten, int skipped);
+
+/* python.c. Python's functions are looked up by name, so that building needs none of its headers. */
+#include <dlfcn.h>
+#define PYTHON(result, name) ((result(*)())dlsym(RTLD_DEFAULT, #name))
+long python_call(void *function, const char *format, ...); /* The format is a tuple's, as for Py_BuildValue. */
+void python_raise_later(void); /* Move the current exception to the main thread's next line of Python. */
+bool python_will_raise(void);

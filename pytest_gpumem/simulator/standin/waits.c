@@ -4,22 +4,10 @@
  * thread asks. A wait in a backward pass holds up the main thread where it cannot be asked, so it
  * gives up on seeing the signal itself, and the handler runs once backward() has failed. */
 #include "collectives.h"
-#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-/* Looked up by name, since building the stand-in needs no Python headers. */
-#define PYTHON(result, name) ((result(*)())dlsym(RTLD_DEFAULT, #name))
-
-static struct { void *type, *value, *traceback; } raised;
-
-static int raise_again(void *unused) {
-    PYTHON(void, PyErr_Restore)(raised.type, raised.value, raised.traceback);
-    raised.type = NULL;
-    return -1;
-}
 
 /* torch turns NCCL's failure into an error of its own, so the handler's is raised just after that.
  * The caller may hold the GIL, which a timer's thread needs. */
@@ -28,12 +16,9 @@ static bool pause_and_run_handlers(unsigned microseconds) {
     void *thread = PYTHON(void *, PyEval_SaveThread)();
     usleep(microseconds);
     PYTHON(void, PyEval_RestoreThread)(thread);
-    if (!raised.type && PYTHON(int, PyErr_CheckSignals)()) {
-        PYTHON(void, PyErr_Fetch)(&raised.type, &raised.value, &raised.traceback);
-        PYTHON(int, Py_AddPendingCall)(raise_again, NULL);
-    }
+    if (!python_will_raise() && PYTHON(int, PyErr_CheckSignals)()) python_raise_later();
     PYTHON(void, PyGILState_Release)(state);
-    return !raised.type;
+    return !python_will_raise();
 }
 
 static const int watched[] = {SIGINT, SIGALRM};

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -29,25 +29,25 @@ class Knowledge(IntEnum):
         return cls.GUESSED if entry.guessed else cls.UNKNOWN
 
 
-_TYPES = {
-    "note": ctypes.CFUNCTYPE(None, c_char_p),
-    "before_send": ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t),
-    "before_receive": ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, c_int),
-    "absent_ranks": ctypes.CFUNCTYPE(None),
-    "captured": ctypes.CFUNCTYPE(c_int, c_void_p),
-    "before_work": ctypes.CFUNCTYPE(None),
-    "before_batch": ctypes.CFUNCTYPE(None),
-}
-_slots = (c_void_p * len(_TYPES)).in_dll(native.library(), "gpumem_listeners")
-_alive: dict[Callable[..., Any], object] = {}  # another thread may be inside one that was cleared
+_NAMES = (
+    "note",
+    "before_send",
+    "before_receive",
+    "absent_ranks",
+    "captured",
+    "before_work",
+    "before_batch",
+)
+_slots = (c_void_p * len(_NAMES)).in_dll(native.library(), "gpumem_listeners")
+_alive: list[Callable[..., Any]] = []  # another thread may be inside one that was cleared
 
 # A library's destructor may call once the interpreter has gone.
 atexit.register(ctypes.memset, _slots, 0, ctypes.sizeof(_slots))
 
 
 def listen(name: str, function: Callable[..., Any] | None) -> None:
-    """Have the stand-in call `function`, or with None stop it."""
+    """Have the stand-in call `function`, or with None stop it. It returns None or a whole number,
+    and is called again if a signal's handler has interrupted it."""
     if function and function not in _alive:
-        _alive[function] = _TYPES[name](aliases.hide_from_dynamo(function))
-    pointer: Any = _alive[function] if function else None
-    _slots[list(_TYPES).index(name)] = ctypes.cast(pointer, c_void_p).value
+        _alive.append(aliases.hide_from_dynamo(function))
+    _slots[_NAMES.index(name)] = id(function) if function else None

@@ -1,7 +1,11 @@
 """One process plays one rank of many."""
 
+import importlib
 import os
+import random
+import signal
 import sys
+import tempfile
 import types
 
 import pytest
@@ -160,3 +164,58 @@ def test_what_needs_a_real_peer_is_refused():
 def test_a_rank_that_cannot_be_is_refused(world_size, rank):
     with pytest.raises(simulator.SimulatorError, match="There is no rank"):
         simulator.one_rank(world_size, rank).__enter__()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_timeout_in_a_loop_of_receives_is_never_lost(seed):
+    class Timeout(BaseException):
+        pass
+
+    def interrupt(*_):
+        raise Timeout
+
+    def loop(seconds):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            dist.recv(received, 0)
+        dist.recv(received, 0)
+
+    signal.signal(signal.SIGALRM, interrupt)
+    with simulator.one_rank(4, 1):
+        dist.recv(received := cuda(0.0), 0)
+        for moment in random.Random(seed).sample(range(1000, 5000), 20):
+            with pytest.raises(Timeout):
+                loop(moment / 1e6)
+
+
+def test_another_ranks_checkpoint_is_refused():
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    def state():
+        return {"w": DTensor.from_local(cuda(1.0), init_device_mesh("cuda", (4,)), [Shard(0)])}
+
+    with tempfile.TemporaryDirectory() as folder:
+        with simulator.one_rank(4, 1):
+            dcp.save(state(), checkpoint_id=folder)
+            dcp.load(state(), checkpoint_id=folder)
+        with simulator.one_rank(4, 2), pytest.raises(dcp.CheckpointException, match="lacks this"):
+            dcp.load(state(), checkpoint_id=folder)
+
+
+def test_a_default_group_that_was_bound_at_import_serves_the_next_test_too():
+    sys.modules.pop("torch.distributed.nn.functional", None)
+    for _ in range(2):
+        with simulator.one_rank(4):
+            functional = importlib.import_module("torch.distributed.nn.functional")
+            assert functional.all_reduce(cuda(1.0)).item() == 4
+
+
+def test_gloo_refuses_what_could_not_work():
+    with simulator.one_rank(2, 1):
+        group = dist.new_group(backend="gloo")
+        for source in (1, None):
+            with pytest.raises(simulator.SimulatorError):
+                dist.recv(torch.zeros(1), source, group)
+        with pytest.raises(simulator.SimulatorError, match="sends itself 2 elements"):
+            dist.all_to_all_single(torch.zeros(6), torch.zeros(4), group=group)
