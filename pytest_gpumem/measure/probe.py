@@ -183,6 +183,11 @@ class Probe:
             return {}
         return None if self._history.is_theirs else history.live_blocks()
 
+    @property
+    def can_glance(self) -> bool:
+        """Whether the counters may be read while the program is at work."""
+        return not self._allocator.may_call_python
+
     def glance(self) -> Cut:
         """The rises since the last cut, without making one. A child sends them now and then, so
         that there is a lower bound if it is killed."""

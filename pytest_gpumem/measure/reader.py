@@ -117,7 +117,8 @@ class Reader:
             while not running.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
                 # A test may have mocked torch. What is lost then shows as a gap at the boundary.
                 with contextlib.suppress(Exception):
-                    self.keep_up()
+                    if not allocator.instance().may_call_python:
+                        self.keep_up()
 
         def stop() -> None:
             if pid == os.getpid():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import COMPLETE, UPDATE, GiB, MiB, codes, phase
+from support import COMPLETE, UPDATE, GiB, MiB, codes, fresh_gpu, phase
 
 pytestmark = pytest.mark.simulated
 
@@ -128,3 +128,28 @@ def test_a_phase_that_stops_freeing_tensors_or_emptying_the_cache_fails_too(suit
     suite.run(UPDATE)
     suite.write(source.replace(old, new))
     assert codes(suite.run()) == {"test_it": ["gives_back_less"]}
+
+
+def test_an_allocator_that_calls_python_does_not_deadlock(suite, library):
+    """Up to 2.14, torch reads its counters without letting go of the GIL."""
+    suite.write(f"""
+        import ctypes, time
+
+        @ctypes.CFUNCTYPE(None)
+        def release_slowly():
+            time.sleep(0.3)  # the plugin's thread gets its turn, while torch holds its lock
+            KEPT.append("released")
+
+        @pytest.mark.gpumem
+        def test_it():
+            alloc(1)
+            functions = ctypes.CDLL({library!r}).allocate, release_slowly
+            addresses = (ctypes.cast(each, ctypes.c_void_p).value for each in functions)
+            pool = torch.cuda.MemPool(allocator := torch._C._cuda_customAllocator(*addresses))
+            with torch.cuda.use_mem_pool(pool):
+                alloc(100)
+            del pool
+            torch.cuda.empty_cache()
+            assert KEPT == ["released"]
+    """)
+    suite.run_fresh(*fresh_gpu()).assert_outcomes(passed=1)

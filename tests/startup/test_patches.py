@@ -23,7 +23,7 @@ MAY_CHANGE = re.compile(
         memoryStats | getDeviceStats | reset(Peak|Accumulated)(Host)?(Memory)?Stats
         | empty(Host)?Cache | cudaCachingAllocator_enable | clearCublasWorkspaces
         | (get|set|reset)Cublas(Lt)?WorkspaceSize | record_memory_history(_legacy)?
-        | isHistoryEnabled
+        | isHistoryEnabled | customAllocator
     )""",
     re.VERBOSE,
 )

@@ -207,6 +207,8 @@ class _Agent:
 
     def _glance(self) -> None:
         """Keep the parents informed, in case this process is killed without warning."""
+        if not self._probe.can_glance:
+            return
         cut = self._probe.glance()
         rises = {device: part.step["requested"].rise for device, part in cut.devices.items()}
         if rises != self._glanced:

@@ -131,6 +131,10 @@ class Allocator:
         self.before_counts_reset: Callable[[], None] = lambda: None
         self.emptied: dict[int, Reading] = {}
         """The counters just after the program last emptied the cache."""
+        self.may_call_python = False
+        """A pluggable allocator, as in vLLM's sleep mode, may wait for the GIL while torch
+        holds its lock. A thread that held the GIL and read the counters would then deadlock."""
+        patches.MEASURING.wrap(torch._C, "_cuda_customAllocator", self._program_plugs_in)
         # Patched in torch._C, since the public names may already have been imported elsewhere.
         for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
             patches.MEASURING.wrap(torch._C, name, self._program_reads)
@@ -235,6 +239,10 @@ class Allocator:
         enable(value)
         for watcher in self._watchers:
             watcher.bypassed |= not value
+
+    def _program_plugs_in(self, make: Callable[..., object], *args: Any) -> object:
+        self.may_call_python = True
+        return make(*args)
 
     def _program_empties(self, empty: Callable[[], None]) -> None:
         empty()
