@@ -198,18 +198,16 @@ def test_sleep_mode_makes_room_and_must_go_on_doing_so(suite):
                     torch.cuda.empty_cache()
                 with gpumem.phase("wake"):
                     llm.wake_up()
-                GENERATE
+                llm.generate({{"prompt_token_ids": [7]}})
     """
     options = *fresh_gpu(), "--gpumem-value-limit=0"
-    request = 'llm.generate({"prompt_token_ids": [7]})'
-    suite.write(source.replace("WAKE_TOO_SOON", "").replace("GENERATE", request))
+    suite.write(source.replace("WAKE_TOO_SOON", ""))
     test = suite.run_fresh(UPDATE, *options).tests["test_it"]
     assert test["verdict"] == "passed"
     assert phase(test, "sleep")["gave_back"] > 25 * GiB
     assert 30 * GiB <= phase(test, "train")["total"] < 30.5 * GiB
-    # With no request, which 0.33 never answers once it has been woken in these two steps.
     too_soon = 'llm.wake_up(tags=["weights"])'
-    suite.write(source.replace("WAKE_TOO_SOON", too_soon).replace("GENERATE", ""))
+    suite.write(source.replace("WAKE_TOO_SOON", too_soon))
     assert "gives_back_less" in codes(suite.run_fresh(*options))["test_it"]
 
 
